@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch_geometric.data import HeteroData
 
+from pyg_kgrec.errors import InputError
+
 NODE_TYPES = ("user", "item", "entity")
 INTERACTION_EDGE_TYPE = ("user", "interacts", "item")
 # Attributes of the interaction store. `history_edge_index` exists under `new-users` only.
@@ -116,6 +118,23 @@ def _create_relation_identifiers(relations: Sequence[str]) -> dict[str, str]:
     return identifiers
 
 
+def validate_schema(data: object) -> None:
+    """Raise `InputError` unless `data` is a `HeteroData` in this schema, with an interaction."""
+    if not (
+        isinstance(data, HeteroData)
+        and set(data.node_types) == set(NODE_TYPES)
+        and INTERACTION_EDGE_TYPE in data.edge_types
+        and all("external_id" in store for store in data.node_stores)
+        and all(key in data[INTERACTION_EDGE_TYPE] for key in INTERACTION_KEYS[:3])
+    ):
+        raise InputError(
+            "data must be a HeteroData from load_dataset, build_dataset or convert_hetero_data, "
+            f"got {type(data).__name__} without that schema."
+        )
+    if data[INTERACTION_EDGE_TYPE].edge_index.numel() == 0:
+        raise InputError("data has no training interactions.")
+
+
 def get_triples(data: HeteroData) -> dict[EdgeType, Tensor]:
     """Return the KG edges per (head type, original relation name, tail type)."""
     return {
@@ -141,10 +160,15 @@ def merge_interactions(data: HeteroData) -> Tensor:
 def compute_dataset_hash(data: HeteroData) -> str:
     """Return a SHA-256 digest of the ids, features, texts, interactions and triples."""
     digest = hashlib.sha256()
-    arrays: dict[Any, Any] = {**get_interaction_parts(data), **dict(sorted(get_triples(data).items()))}
+    arrays: dict[Any, Any] = {
+        **get_interaction_parts(data),
+        **dict(sorted(get_triples(data).items())),
+    }
     for node_type in NODE_TYPES:
         store = data[node_type]
-        arrays |= {(node_type, key): store[key] for key in ("external_id", "text", "x") if key in store}
+        arrays |= {
+            (node_type, key): store[key] for key in ("external_id", "text", "x") if key in store
+        }
     for key, array in arrays.items():
         digest.update(repr((key, tuple(array.shape))).encode())
         if isinstance(array, Tensor):
