@@ -30,6 +30,7 @@ _OPTIONS: dict[str, tuple[Any, str | None, str]] = {
     "list_separator": (str, "TEXT", "Separator of list values such as Action|Comedy."),
     "min_rating": (float, "NUMBER", "Keep only the interactions rated at least this."),
     "split_by_time": (bool, None, "Hold out the latest interactions instead of random ones."),
+    "split_by_time_per_user": (bool, None, "Hold out each user's latest interactions."),
     "date_format": (str, "FORMAT", "strptime format of dates, such as %d/%m/%Y."),
     "decimal_separator": (str, "CHARACTER", "Decimal separator of numbers: '.' or ','."),
 }

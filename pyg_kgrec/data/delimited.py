@@ -52,6 +52,8 @@ class _Body:
     offset: int
     delimiter: str
     has_quotes: bool
+    # Whether the header has spaces around its delimiters, as in `user_id, item_id`.
+    is_padded: bool
 
     def create_reader(self) -> "csv.Reader":  # type: ignore[name-defined]
         stream = io.BytesIO(self.content)
@@ -60,6 +62,7 @@ class _Body:
             io.TextIOWrapper(stream, encoding="utf-8", newline=""),
             delimiter=self.delimiter,
             quoting=csv.QUOTE_MINIMAL if self.has_quotes else csv.QUOTE_NONE,
+            skipinitialspace=self.is_padded,
             strict=True,
         )
 
@@ -113,13 +116,16 @@ def read_delimited_table(path: Path, required_columns: Sequence[Sequence[str]]) 
         raise InputError(f"{location}: {len(names):,} columns exceed the limit of {MAX_COLUMNS:,}.")
     if len(set(names)) < len(names):
         raise InputError(f"{location}: the column {max(names, key=names.count)!r} is repeated.")
-    table = Table(str(path), _parse_rows(body, names), body.locate_row)
+    columns = _parse_rows(body, names)
+    if body.is_padded:
+        columns = {name: pc.utf8_trim_whitespace(column) for name, column in columns.items()}
+    table = Table(str(path), columns, body.locate_row, delimiter=body.delimiter)
 
     # Concatenated exports repeat the header.
     is_header = np.ones(table.row_count, dtype=bool)
     for name, column in zip(body.header, table.columns.values(), strict=True):
         if is_header.any():
-            is_header &= pc.equal(column, name).to_numpy()
+            is_header &= pc.equal(column, name.strip()).to_numpy()
     return table.filter_rows(~is_header).drop_blank_rows()
 
 
@@ -145,7 +151,10 @@ def _find_header(path: Path, content: bytes, required_columns: Sequence[Sequence
         missing, header, _, delimiter = candidates[-1]
         if not missing:
             has_quotes = content.find(b'"', offset) >= 0
-            return _Body(path, content, header, line_number, offset, delimiter, has_quotes)
+            is_padded = any(cell != cell.strip() for cell in line.rstrip("\r\n").split(delimiter))
+            return _Body(
+                path, content, header, line_number, offset, delimiter, has_quotes, is_padded
+            )
     if not candidates:
         raise InputError(f"{path}: the file is empty.")
     missing, header, line_number, _ = min(
@@ -170,6 +179,14 @@ def _validate_quotes(body: _Body) -> _Body:
 def _parse_rows(body: _Body, names: list[str]) -> dict[str, pa.ChunkedArray]:
     if body.offset == len(body.content):
         return {name: pa.chunked_array([], pa.string()) for name in names}
+    if body.is_padded and body.has_quotes:
+        # pyarrow does not recognise a quote after a space.
+        body.check_rows()
+        rows = [row for row in body.create_reader() if len(row) == len(names)]
+        return {
+            name: pa.chunked_array([[row[index] for row in rows]], pa.string())
+            for index, name in enumerate(names)
+        }
     blank_characters = f' \t"{body.delimiter}'
     try:
         table = pyarrow.csv.read_csv(

@@ -16,6 +16,12 @@ from pyg_kgrec.errors import InputError
 
 # In the header of an id list, this name marks percent-encoded ids. `export_split` writes it.
 ENCODED_ID_COLUMN = "percent_encoded_org_id"
+ADJACENCY_FILES = {
+    "interactions": "train.txt",
+    "validation": "valid.txt",
+    "test": "test.txt",
+    "history": "history.txt",
+}
 
 
 @dataclass(frozen=True)
@@ -106,9 +112,11 @@ def _read_id_list(path: Path | None, report: ReadReport) -> _IdList | None:
 class _IntegerTable:
     path: Path
     columns: dict[str, np.ndarray]
-    line_numbers: np.ndarray
+    line_numbers: np.ndarray | None = None
 
     def locate_row(self, row_index: int) -> str:
+        if self.line_numbers is None:
+            return str(self.path)
         return f"{self.path}, line {self.line_numbers[row_index]}"
 
     def convert_to_table(self, id_lists: Mapping[str, _IdList | None]) -> Table:
@@ -129,12 +137,15 @@ class _IntegerTable:
         return Table(str(self.path), columns, self.locate_row)
 
 
-def read_integer_layout(files: Mapping[str, Path], report: ReadReport) -> dict[str, Table]:
+def read_integer_layout(
+    files: Mapping[str, Path], layout: str, report: ReadReport
+) -> dict[str, Table]:
     """Return the tables of a KGAT or KGCN directory by role, given its files by lower-case name."""
-    if "train.txt" in files:
-        names = {"interactions": "train.txt", "validation": "valid.txt", "test": "test.txt"}
+    if layout == "kgat":
         tables = {
-            role: _read_adjacency_list(files[name]) for role, name in names.items() if name in files
+            role: _read_adjacency_list(files[name])
+            for role, name in ADJACENCY_FILES.items()
+            if name in files
         }
     else:
         path = files["ratings_final.txt"]
@@ -151,16 +162,17 @@ def read_integer_layout(files: Mapping[str, Path], report: ReadReport) -> dict[s
 
     # Items are the entities with the lowest integers.
     nodes = np.unique(np.concatenate([triples.columns["head"], triples.columns["tail"]]))
+    if entities and not np.isin(nodes, entities.integers).all():
+        report.warnings.append(
+            f"{entities.path}: entities are missing, so the integers are the ids."
+        )
+        entities = None
     linked = np.intersect1d(nodes, items.integers) if items else nodes[nodes <= last_item]
-    derived_columns = {
-        "links": {"item_id": linked, "entity_id": linked},
-        "items": {"item_id": items.integers if items else linked},
-    } | ({"users": {"user_id": users.integers}} if users else {})
-    for role, columns in derived_columns.items():
-        id_list = {"items": items, "users": users}.get(role)
-        row_count = len(next(iter(columns.values())))
-        path = id_list.path if id_list else triples.path
-        tables[role] = _IntegerTable(path, columns, np.arange(row_count) + 2)
+    catalogue = items.integers if items else np.unique(np.concatenate([linked, *item_integers]))
+    tables["links"] = _IntegerTable(triples.path, {"item_id": linked, "entity_id": linked})
+    tables["items"] = _IntegerTable(items.path if items else triples.path, {"item_id": catalogue})
+    if users:
+        tables["users"] = _IntegerTable(users.path, {"user_id": users.integers})
 
     id_lists = {"user_id": users, "item_id": items, "relation": relations}
     id_lists |= dict.fromkeys(("head", "tail", "entity_id"), entities)

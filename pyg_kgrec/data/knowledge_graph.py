@@ -19,6 +19,7 @@ _ITEM, _ENTITY = NODE_TYPES.index("item"), NODE_TYPES.index("entity")
 class KnowledgeGraph:
     """Triples over fixed user and item indices, and entities that are still being added."""
 
+    has_triple_source: bool = False
     entity_ids: list[Strings] = field(default_factory=list)
     entity_labels: list[Strings] = field(default_factory=list)
     # Entity indices refer to the concatenation of `entity_ids`, which may repeat an id.
@@ -40,6 +41,7 @@ class KnowledgeGraph:
         report: ReadReport,
     ) -> None:
         """Add (head, relation, tail) columns. Item `link_items[i]` replaces `link_entities[i]`."""
+        self.has_triple_source = True
         node_ids, (heads, tails) = encode_ids([triples[0], triples[2]])
         relation_names, (relations,) = encode_ids([triples[1]])
         check_count(source, "relations", len(relation_names), MAX_RELATIONS)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -37,12 +38,17 @@ class ReadOptions:
 
     min_rating: float | None = None
     split_by_time: bool = False
+    split_by_time_per_user: bool = False
     date_format: str | None = None
     decimal_separator: str | None = None
 
+    @property
+    def has_time_split(self) -> bool:
+        return self.split_by_time or self.split_by_time_per_user
+
     def __post_init__(self) -> None:
         if self.min_rating is not None and not (
-            isinstance(self.min_rating, int | float) and math.isfinite(self.min_rating)
+            isinstance(self.min_rating, Real) and math.isfinite(self.min_rating)
         ):
             raise InputError(f"min_rating must be a finite number, got {self.min_rating!r}.")
         if self.decimal_separator not in (None, ".", ","):

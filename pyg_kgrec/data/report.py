@@ -25,6 +25,10 @@ class ReadReport:
         """Record a file or DataFrame."""
         self.sources.append({"source": source, "role": role, "row_count": row_count})
 
+    def add_column(self, source: str, column: str, usage: str) -> None:
+        """Record how a column other than an id was used."""
+        self.columns.append({"source": source, "column": column, "usage": usage})
+
     def add_dropped_rows(self, source: str, reason: str, row_count: int) -> None:
         """Record `row_count` dropped rows, unless it is 0."""
         if row_count:

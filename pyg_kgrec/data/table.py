@@ -1,7 +1,7 @@
 """A table of string columns whose rows can be traced back to their source."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
 
@@ -13,6 +13,9 @@ from pyg_kgrec.errors import InputError
 
 # RecBole appends the field type to each column name.
 _TYPE_SUFFIX = re.compile(r":\s*(token_seq|float_seq|token|float)\s*$", re.IGNORECASE)
+_ATOMIC_TYPES = {"float": "number", "token_seq": "list", "float_seq": "vector"}
+# Joins the elements of a list cell from a DataFrame or a Parquet file.
+LIST_SEPARATOR = "\x1f"
 
 
 def normalize_column_name(name: str) -> str:
@@ -25,16 +28,9 @@ def get_column_key(name: str) -> str:
     return re.sub(r"[-_\ufeff]", "", normalize_column_name(name))
 
 
-def get_column_type(name: str) -> str | None:
-    """Return the RecBole field type in a column name, such as `token_seq`."""
-    match = _TYPE_SUFFIX.search(name)
-    return match[1].lower() if match else None
-
-
-def find_blank_cells(columns: Iterable[pa.ChunkedArray]) -> np.ndarray:
-    """Return a [num_columns, num_rows] mask of the cells that hold only whitespace."""
-    masks = (pc.or_(pc.equal(column, ""), pc.utf8_is_space(column)) for column in columns)
-    return np.stack([mask.to_numpy(zero_copy_only=False) for mask in masks])
+def find_blank_cells(column: pa.ChunkedArray) -> np.ndarray:
+    """Return the mask of the cells that hold only whitespace."""
+    return pc.or_(pc.equal(column, ""), pc.utf8_is_space(column)).to_numpy()
 
 
 @dataclass(frozen=True)
@@ -45,18 +41,30 @@ class Table:
         source: The file path or argument name, for messages.
         columns: The values by column name, as written in the header.
         locate_row: Maps a row index to a location such as `items.csv, line 7`.
-        typed_columns: The columns that were numbers, dates or lists in a DataFrame or Parquet
-            file, by name: `number`, `time` or `list`.
+        typed_columns: The type of the columns that had one in a DataFrame or a Parquet file.
+        delimiter: The field delimiter of a text file.
     """
 
     source: str
     columns: dict[str, pa.ChunkedArray]
     locate_row: Callable[[int], str]
     typed_columns: dict[str, str] = field(default_factory=dict)
+    delimiter: str = ","
 
     @property
     def row_count(self) -> int:
         return len(next(iter(self.columns.values())))
+
+    @property
+    def is_atomic_file(self) -> bool:
+        """Whether the header has RecBole's field types."""
+        return all(map(_TYPE_SUFFIX.search, self.columns))
+
+    def get_column_type(self, column: str) -> str | None:
+        """Return `number`, `time`, `list` or `vector` if the source declares it."""
+        if match := _TYPE_SUFFIX.search(column):
+            return _ATOMIC_TYPES.get(match[1].lower())
+        return self.typed_columns.get(column)
 
     def find_column(self, *names: str) -> str | None:
         """Return the header name that matches the first of `names` to occur, if any."""
@@ -76,10 +84,6 @@ class Table:
             raise InputError(describe_missing_columns(self.source, names[:1], list(self.columns)))
         return column
 
-    def get_values(self, *names: str) -> pa.ChunkedArray:
-        """Return the values of `require_column(*names)`."""
-        return self.columns[self.require_column(*names)]
-
     def filter_rows(self, mask: np.ndarray) -> "Table":
         """Return the rows where `mask` is true."""
         if mask.all():
@@ -94,10 +98,10 @@ class Table:
     def drop_blank_rows(self) -> "Table":
         """Return the rows that have at least one value."""
         first_column, *other_columns = self.columns.values()
-        is_blank = find_blank_cells([first_column])[0]
+        is_blank = find_blank_cells(first_column)
         if not is_blank.any():
             return self
-        masks = (find_blank_cells([column])[0] for column in other_columns)
+        masks = map(find_blank_cells, other_columns)
         return self.filter_rows(~reduce(np.logical_and, masks, is_blank))
 
 
@@ -106,6 +110,6 @@ def describe_missing_columns(location: str, missing: Sequence[str], found: Seque
     found_names = ", ".join(repr(name[:40]) for name in found[:20])
     return (
         f"{location}: no column {' or '.join(map(repr, missing))}; found {found_names}. Rename the "
-        "column, or pass its name in an option such as user_column or item_column "
-        "(--user-column, --item-column)."
+        "column, or pass its name in an option such as user_column, item_column, "
+        "rating_column or time_column (--user-column, ...)."
     )
