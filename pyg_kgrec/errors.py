@@ -16,6 +16,10 @@ class DivergenceError(ArithmeticError):
     """Training produced a non-finite loss or score."""
 
 
+class WorkerError(RuntimeError):
+    """Another process of a distributed job stopped responding."""
+
+
 class DataWarning(UserWarning):
     """The input is usable, but part of it was dropped, defaulted or is unknown."""
 

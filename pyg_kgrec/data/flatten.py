@@ -77,6 +77,24 @@ class FlatGraph:
     features: Mapping[str, Tensor] = field(default_factory=dict)
     texts: Mapping[str, np.ndarray] = field(default_factory=dict)
 
+    @classmethod
+    def from_edges(cls, sizes: GraphSizes, edge_index: Tensor, edge_type: Tensor | None) -> Self:
+        """Invert `edge_index` and `edge_type`. Inverse edges are optional and are ignored."""
+        heads, tails = edge_index
+        edge_type = torch.zeros_like(heads) if edge_type is None else edge_type
+        is_interaction = (edge_type == 0) & (heads < sizes.num_users)
+        keys = encode_pairs(edge_index[:, is_interaction], sizes.num_items) - sizes.num_users
+        interactions = decode_pairs(sort_distinct_keys(keys), sizes.num_items)
+        is_triple = (edge_type > 0) & (edge_type < sizes.num_relations)
+        triples = torch.stack([heads, edge_type, tails])[:, is_triple]
+        return cls(
+            replace(sizes, num_interactions=interactions.size(1), num_triples=triples.size(1)),
+            interactions,
+            triples,
+            tuple(map(str, range(sizes.num_relations))),
+            torch.ones(sizes.num_items, dtype=torch.bool, device=heads.device),
+        )
+
     @property
     def device(self) -> torch.device:
         return self.interactions.device

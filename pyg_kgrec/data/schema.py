@@ -38,7 +38,9 @@ def decode_pairs(keys: Tensor, num_columns: int) -> Tensor:
 
 
 def sort_distinct_keys(keys: Tensor) -> Tensor:
-    """Return the distinct values of a CPU tensor in ascending order."""
+    """Return the distinct values in ascending order."""
+    if not keys.is_cpu:
+        return keys.unique()
     # NumPy's vectorised sort is several times faster than torch.unique.
     return torch.from_numpy(np.sort(keys.numpy())).unique_consecutive()
 

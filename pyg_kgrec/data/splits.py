@@ -127,6 +127,8 @@ def _split_rows(parts: dict[str, Tensor], rng: np.random.Generator) -> dict[str,
     train, validation, test = (
         parts[key] for key in ("edge_index", "validation_edge_index", "test_edge_index")
     )
+    if "history_edge_index" in parts:
+        train = torch.cat([train, parts["history_edge_index"]], dim=1)
     if test.numel() == 0:
         rank, row_count = _rank_rows_randomly(train[0], rng)
         tenth = (row_count // 10).clamp(min=1)

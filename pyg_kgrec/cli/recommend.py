@@ -1,0 +1,2 @@
+def recommend_command() -> None:
+    """Recommend items."""

@@ -1,0 +1,2 @@
+def train_command() -> None:
+    """Train a model."""

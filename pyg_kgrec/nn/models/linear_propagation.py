@@ -1,0 +1,91 @@
+"""The shared structure of LightGCN and LightKG: a node table, linear layers, and their mean."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyg_kgrec.data.flatten import GraphSizes
+from pyg_kgrec.nn.collaborative import CollaborativeGraph, UserQueries
+from pyg_kgrec.nn.dropout import TableDropout
+from pyg_kgrec.nn.graph import RelationalGraph, invert_sqrt
+from pyg_kgrec.nn.hyperparameters import Hyperparameter
+from pyg_kgrec.nn.models.embedding import EmbeddingModel
+from pyg_kgrec.nn.sparse import sum_rows
+
+
+class LinearPropagationModel(EmbeddingModel):
+    """Embeds a node as the mean of layers 0 to `num_layers` of a linear propagation."""
+
+    new_user_method = "propagated from the history"
+    paper_hyperparameters = {"num_layers": 2, "use_user_table": True}
+
+    num_layers = Hyperparameter(2, minimum=0, maximum=32)
+    use_user_table = Hyperparameter(True)
+
+    def __init__(self, sizes: GraphSizes, **hyperparameters: Any) -> None:
+        super().__init__(sizes, **hyperparameters)
+        num_nodes = sizes.num_nodes if self.has_kg else sizes.num_users + sizes.num_items
+        self.embedding = torch.nn.Parameter(torch.empty(num_nodes, self.embedding_dim))
+        self.table_dropout = TableDropout(self.dropout)
+
+    @property
+    def has_kg(self) -> bool:
+        return False
+
+    @property
+    def is_capturable(self) -> bool:
+        return True
+
+    def reset_parameters(self) -> None:
+        self.initialize_table(self.embedding.data[: self.sizes.num_users])
+        self.initialize_table(self.embedding.data[self.sizes.num_users :])
+
+    def get_indexed_state(self) -> Mapping[str, tuple[str, ...]]:
+        return {"embedding": ("user", "item", "entity") if self.has_kg else ("user", "item")}
+
+    def select_graph(self, graph: CollaborativeGraph) -> CollaborativeGraph:
+        """Return the part of `graph` that the model propagates over."""
+        return graph if self.has_kg else graph.without_kg
+
+    @abstractmethod
+    def get_relation_weights(self) -> Tensor:
+        """Return one scalar per directed relation of `select_graph(graph)`."""
+
+    @abstractmethod
+    def create_propagation(self, graph: RelationalGraph) -> Callable[[Tensor], Tensor]:
+        """Return one layer as a function of `x`."""
+
+    def compute_layers(self, graph: CollaborativeGraph) -> list[Tensor]:
+        """Return layers 0 to `num_layers` of all nodes."""
+        x = self.table_dropout(self.embedding)
+        if not self.use_user_table:
+            x = torch.nn.functional.pad(x[self.sizes.num_users :], (0, 0, self.sizes.num_users, 0))
+        layers = [x]
+        if self.num_layers > 0:
+            propagate = self.create_propagation(self.select_graph(graph).relational_graph)
+            for _ in range(self.num_layers):
+                layers.append(propagate(layers[-1]))
+        return layers
+
+    def compute_embeddings(self, graph: CollaborativeGraph) -> tuple[Tensor, Tensor]:
+        sizes = self.sizes
+        first_layer, *other_layers = self.compute_layers(graph)
+        total = sum(other_layers, first_layer)[: sizes.num_users + sizes.num_items]
+        user, item = (total / (self.num_layers + 1)).split([sizes.num_users, sizes.num_items])
+        return user, item
+
+    def compute_history_state(self, graph: CollaborativeGraph) -> Tensor:
+        """Return each item's message to a new user, summed over the layers."""
+        items = self.sizes.get_node_slice("item")
+        graph_part = self.select_graph(graph)
+        degree = graph_part.relational_graph.degrees[0][items].clamp(min=1)
+        weight = self.get_relation_weights()[graph_part.sizes.num_relations] * degree.rsqrt()
+        layers = torch.stack([layer[items] for layer in self.compute_layers(graph)])
+        return layers[:-1].sum(0) * weight.unsqueeze(1) / (self.num_layers + 1)
+
+    def embed_histories(self, history_state: Tensor, queries: UserQueries) -> Tensor:
+        total = sum_rows(queries.history_pointer, queries.history_item_index, None, history_state)
+        return total * invert_sqrt(queries.history_length.to(total.dtype)).unsqueeze(1)

@@ -1,0 +1,1 @@
+"""Samplers and losses that the embedding models share."""
