@@ -34,9 +34,9 @@ def _format_description(description: dict[str, Any]) -> str:
     ]
     lines.append(f"  dataset hash {description['dataset_hash']}")
     for key, heading, template in (
-        ("sources", "Read", "{source}: {row_count:,} rows ({role})"),
+        ("sources", "Read", "{source}: {role} (rows: {row_count:,})"),
         ("columns", "Columns", "{source}: {column!r}: {usage}"),
-        ("dropped", "Dropped", "{source}: {row_count:,} rows: {reason}"),
+        ("dropped", "Dropped", "{source}: {reason} (rows: {row_count:,})"),
     ):
         if entries := report.get(key):
             lines += ["", heading, *(f"  {template.format(**entry)}" for entry in entries)]

@@ -1,5 +1,6 @@
 """Turn the tables of any layout into `HeteroData`."""
 
+import re
 from collections.abc import Mapping
 from functools import reduce
 
@@ -32,6 +33,7 @@ from pyg_kgrec.errors import InputError
 
 # `interactions` is the training part where the others exist.
 INTERACTION_ROLES = ("interactions", "validation", "test", "history")
+_TOTAL_ROW_ID = re.compile(r"\s*(grand )?(totals?|sum):?\s*", re.IGNORECASE)
 
 
 def get_id_columns(role: str, options: ReadOptions) -> list[tuple[str, ...]]:
@@ -68,6 +70,10 @@ def assemble_dataset(
         role: _drop_incomplete_rows(table, role, id_columns[role], report)
         for role, table in tables.items()
     }
+    for side, role in enumerate(("users", "items")):
+        if role in tables and report.layout == "tables":
+            used_ids = tables["interactions"].columns[id_columns["interactions"][side]]
+            tables[role] = _drop_total_row(tables[role], id_columns[role][0], used_ids, report)
     ids = {role: [tables[role].columns[name] for name in id_columns[role]] for role in tables}
 
     roles = [role for role in INTERACTION_ROLES if role in tables]
@@ -86,6 +92,8 @@ def assemble_dataset(
         if role == "interactions" and parts[role].size == 0:
             reasons = "".join(f"; {entry['reason']}" for entry in report.dropped)
             raise InputError(f"{tables[role].source}: no interactions{reasons}.")
+        if parts[role].size == 0:
+            report.warnings.append(f"{tables[role].source}: the {role} part has no interactions.")
     positive_count = sum(part.shape[1] for part in parts.values())
     if times is not None:
         is_per_user = options.split_by_time_per_user
@@ -140,12 +148,12 @@ def _check_arguments(tables: Mapping[str, Table], options: ReadOptions) -> None:
         raise InputError(
             f"split_by_time needs unsplit interactions, but {tables['test'].source} exists."
         )
-    node_tables = [tables[role] for role in ("items", "users") if role in tables]
+    named_tables = [tables[role] for role in ("interactions", "items", "users") if role in tables]
     names = [*options.text_columns, *options.category_columns, *options.ignored_columns]
     for name in filter(None, [options.title_column, *names]):
-        if not any(table.find_column(name) for table in node_tables):
-            found = [column for table in node_tables for column in table.columns]
-            raise InputError(f"No item or user table has the column {name!r}; found {found}.")
+        if not any(table.find_column(name) for table in named_tables):
+            found = [column for table in named_tables for column in table.columns]
+            raise InputError(f"No table has the column {name!r}; found {found}.")
 
 
 def _drop_incomplete_rows(
@@ -166,6 +174,17 @@ def _drop_incomplete_rows(
             f"Rows dropped for this reason: {row_count:,}."
         )
     return table.filter_rows(~is_incomplete)
+
+
+def _drop_total_row(
+    table: Table, id_column: str, used_ids: pa.ChunkedArray, report: ReadReport
+) -> Table:
+    """Drop a spreadsheet's last row of sums, unless an interaction has its id."""
+    last_id = table.columns[id_column][-1].as_py() if table.row_count else ""
+    if not _TOTAL_ROW_ID.fullmatch(last_id) or pc.index(used_ids, last_id).as_py() >= 0:
+        return table
+    report.add_dropped_rows(table.source, f"the last row, {last_id!r}, holds totals", 1)
+    return table.filter_rows(np.arange(table.row_count) < table.row_count - 1)
 
 
 def _check_id_spellings(node_type: str, ids: pa.Array, report: ReadReport) -> None:
@@ -232,6 +251,6 @@ def warn_about_unlinked_items(data: HeteroData, report: ReadReport) -> None:
     if is_unlinked.any():
         example = data["item"].external_id[int(is_unlinked.nonzero()[0])]
         report.warnings.append(
-            f"{int(is_unlinked.sum()):,} of {len(is_unlinked):,} items, such as {example!r}, are in "
-            "no triple of the knowledge graph. They are kept and can be recommended."
+            f"{int(is_unlinked.sum()):,} of {len(is_unlinked):,} items, such as {example!r}, are "
+            "in no triple of the knowledge graph. They are kept and can be recommended."
         )

@@ -16,6 +16,7 @@ from pyg_kgrec.data.values import (
     DistinctValues,
     find_dates,
     get_distinct_values,
+    normalize_unicode,
     parse_dates,
     parse_numbers,
 )
@@ -28,6 +29,8 @@ MIN_PARSED_SHARE = 0.9
 
 _TITLE_KEY = re.compile(r"(item|product|movie|book|article|track|song|user|display)?(title|name)")
 _TEXT_KEY = re.compile(r".*(description|summary|overview|synopsis|abstract)|text|plot|bio|notes?")
+# The row index that pandas or R writes in a first column without a name.
+_UNNAMED_KEY = re.compile(r"unnamed:\d+")
 _CODE_NAME = re.compile(r"(.*_)?(id|code|zip|zipcode|postcode|sku|isbn)")
 
 
@@ -74,6 +77,8 @@ def read_attributes(
         distinct = get_distinct_values(table, column)
         if column in ignored_columns:
             usage = "ignored"
+        elif _UNNAMED_KEY.fullmatch(get_column_key(column)) and column not in category_columns:
+            usage = "not used: no name in the header"
         elif distinct.find_missing().all():
             usage = "not used: empty"
         elif table.get_column_type(column) == "vector":
@@ -101,7 +106,8 @@ def read_attributes(
 def _gather_text(distinct: DistinctValues, node_indices: np.ndarray, num_nodes: int) -> np.ndarray:
     """Return each node's text. Of several rows for a node, the last in sort order is kept."""
     values = distinct.values.mask(distinct.find_missing(), "").str.replace(LIST_SEPARATOR, ", ")
-    ranks, sorted_values = pd.factorize(values.str.replace("\r\n", "\n"), sort=True)
+    values = normalize_unicode(values, "NFC").str.replace("[\\s\u00a0]+", " ", regex=True)
+    ranks, sorted_values = pd.factorize(values, sort=True)
     node_ranks = np.zeros(num_nodes, dtype=np.int64)
     np.maximum.at(node_ranks, node_indices, ranks[distinct.indices] + 1)
     return np.array(["", *sorted_values], dtype=object)[node_ranks]
@@ -137,7 +143,7 @@ def _categorize_values(
         present = ~distinct.find_missing(is_numeric=True)[distinct.indices]
         min_count = max(MIN_PARSED_SHARE * present.sum(), 1)
         is_date = find_dates(distinct.values)[distinct.indices].sum() >= min_count
-        has_digits = distinct.values.str.contains(r"\d").to_numpy()[distinct.indices]
+        has_digits = distinct.values.str.contains("[0-9\uff10-\uff19]").to_numpy()[distinct.indices]
         if is_date or has_digits.sum() >= min_count:
             numbers = (parse_dates if is_date else parse_numbers)(distinct, options)
             if np.isfinite(numbers)[distinct.indices].sum() >= min_count:
@@ -212,9 +218,10 @@ def _add_categories(
     graph: KnowledgeGraph,
 ) -> str:
     """Add one triple per (node, category), and return the column's usage."""
-    # Spellings that differ in case, spacing or Unicode composition are one category.
+    # Spellings that differ in case, spacing, a final period or Unicode form are one category.
     labels = categories.labels.sort_values()
-    keys = labels.str.normalize("NFC").str.casefold().str.replace(r"\s+", " ", regex=True)
+    keys = normalize_unicode(labels, "NFKC").str.lower().str.replace(r"\s+", " ", regex=True)
+    keys = keys.str.replace(r"(\w)\.$", r"\1", regex=True)
     entities, distinct_keys = pd.factorize(keys)
     edges = (
         pd.DataFrame({"node": node_indices, "value": distinct.indices})

@@ -7,6 +7,7 @@ validates files that contain quotes and locates rows for error messages.
 
 import csv
 import io
+import math
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -33,10 +34,17 @@ def read_utf8(path: Path) -> bytes:
         content = path.read_bytes()
     except OSError as error:
         raise InputError(f"{path}: cannot read the file: {error.strerror}.") from error
-    match = charset_normalizer.from_bytes(
-        content, cp_isolation=["utf_8", "utf_16", "cp1252"], preemptive_behaviour=False
-    ).best()
-    if match is None or b"\0" in (content := str(match).encode()):
+    if not content.isascii():
+        # The library's plausibility score rejects cp1252 ids and prefers cp1252 for some UTF-8.
+        matches = charset_normalizer.from_bytes(
+            content,
+            cp_isolation=["utf_8", "utf_16", "cp1252"],
+            threshold=math.inf,
+            preemptive_behaviour=False,
+        )
+        match = min(matches, key=lambda match: match.encoding == "cp1252", default=None)
+        content = b"\0" if match is None else str(match).encode()
+    if b"\0" in content:
         raise InputError(f"{path}: not a text file in UTF-8, UTF-16 or cp1252.")
     return content
 
@@ -110,7 +118,7 @@ def read_delimited_table(path: Path, required_columns: Sequence[Sequence[str]]) 
         required_columns: For each column that the header must have, its accepted names.
     """
     body = _validate_quotes(_find_header(path, read_utf8(path), required_columns))
-    names = [name.strip() or f"column_{index + 1}" for index, name in enumerate(body.header)]
+    names = [name.strip() or f"Unnamed: {index}" for index, name in enumerate(body.header)]
     location = f"{path}, line {body.header_line}"
     if len(names) > MAX_COLUMNS:
         raise InputError(f"{location}: {len(names):,} columns exceed the limit of {MAX_COLUMNS:,}.")
@@ -120,6 +128,16 @@ def read_delimited_table(path: Path, required_columns: Sequence[Sequence[str]]) 
     if body.is_padded:
         columns = {name: pc.utf8_trim_whitespace(column) for name, column in columns.items()}
     table = Table(str(path), columns, body.locate_row, delimiter=body.delimiter)
+
+    required_keys = {get_column_key(name) for aliases in required_columns for name in aliases}
+    if (
+        body.content.endswith(body.delimiter.encode())
+        and get_column_key(names[-1]) in required_keys
+    ):
+        raise InputError(
+            f"{path}, line {len(body.content.splitlines())}: the file is truncated before the "
+            f"value of {names[-1]!r}."
+        )
 
     # Concatenated exports repeat the header.
     is_header = np.ones(table.row_count, dtype=bool)

@@ -1,5 +1,6 @@
 """Read the KGAT and KGCN layouts, whose files hold rows of integers without a header."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,8 +34,17 @@ class _IntegerRows:
     line_numbers: np.ndarray
 
 
+def _read_lines(path: Path) -> bytes:
+    return read_utf8(path).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+
+
 def _read_integer_rows(path: Path) -> _IntegerRows:
-    content = read_utf8(path).replace(b"\r\n", b"\n").translate(bytes.maketrans(b"\r,;", b"\n  "))
+    content = _read_lines(path).translate(bytes.maketrans(b',;"', b"   "))
+    # Blank out a header or title above the first digit, and the `.0` of integers saved as floats.
+    header = re.match(rb"(?:[^0-9\n]*\n)*", content)[0]  # type: ignore[index]
+    content = b"\n" * header.count(b"\n") + content[len(header) :]
+    if b"." in content:
+        content = re.sub(rb"\.0+\b", b"", content)
     text = pa.array([content], pa.large_binary()).view(pa.large_string())
     lines = pc.utf8_trim_whitespace(pc.split_pattern(text, "\n").flatten())
     is_used = pc.not_equal(lines, "")
@@ -85,7 +95,7 @@ def _read_id_list(path: Path | None, report: ReadReport) -> _IdList | None:
     """Read `org_id remap_id [...]` lines. Return None if the list cannot name the nodes."""
     if path is None:
         return None
-    lines = read_utf8(path).decode().split("\n")
+    lines = _read_lines(path).decode().split("\n")
     header = lines[0].lower().split()
     has_header = header[1:2] == ["remap_id"]
     ids = {}

@@ -19,6 +19,8 @@ def select_interactions(
     label_column = _select_column(table, options.label_column, ("label",), is_required=False)
     rating_column = _select_column(table, options.rating_column, ("rating",), has_threshold)
     time_column = _select_column(table, options.time_column, _TIME_COLUMNS, options.has_time_split)
+    if label_column in map(table.find_column, options.ignored_columns):
+        label_column = None
     usages = {column: "not used" for column in table.columns if column not in id_columns}
     is_positive = np.ones(table.row_count, dtype=bool)
 
@@ -66,7 +68,7 @@ def split_by_time(
     pairs: np.ndarray, times: np.ndarray, *, is_per_user: bool
 ) -> dict[str, np.ndarray]:
     """Split [2, n] user and item indices 8:1:1 by time. A repeated pair has its earliest time."""
-    keys = pairs[0] * (pairs[1].max() + 1) + pairs[1]
+    keys = pairs[0].astype(np.int64) * (int(pairs[1].max()) + 1) + pairs[1]
     order = np.argsort(keys)
     starts = np.flatnonzero(np.diff(keys[order], prepend=-1))
     pairs, times = pairs[:, order[starts]], np.minimum.reduceat(times[order], starts)

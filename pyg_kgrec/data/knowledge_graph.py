@@ -1,5 +1,6 @@
 """Collect triples from several sources, and merge linked entities into their items."""
 
+import unicodedata
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -7,10 +8,16 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from pyg_kgrec.data.limits import MAX_RELATIONS, check_count
+from pyg_kgrec.data.limits import MAX_RELATIONS, MAX_ROW_COUNT, check_count
 from pyg_kgrec.data.report import ReadReport
 from pyg_kgrec.data.schema import NODE_TYPES, EdgeType
-from pyg_kgrec.data.vocabulary import Strings, concatenate_strings, encode_ids, find_indices
+from pyg_kgrec.data.vocabulary import (
+    Strings,
+    concatenate_strings,
+    encode_distinct,
+    encode_ids,
+    find_indices,
+)
 
 _ITEM, _ENTITY = NODE_TYPES.index("item"), NODE_TYPES.index("entity")
 
@@ -43,7 +50,11 @@ class KnowledgeGraph:
         """Add (head, relation, tail) columns. Item `link_items[i]` replaces `link_entities[i]`."""
         self.has_triple_source = True
         node_ids, (heads, tails) = encode_ids([triples[0], triples[2]])
-        relation_names, (relations,) = encode_ids([triples[1]])
+        # Unlike an id, a relation name is the same in any padding or Unicode composition.
+        spellings, spelling_indices = encode_distinct(triples[1])
+        names = [unicodedata.normalize("NFC", name.strip()) for name in spellings.to_pylist()]
+        relation_names, (name_indices,) = encode_ids([pa.array(names, pa.string())])
+        relations = name_indices[spelling_indices]
         check_count(source, "relations", len(relation_names), MAX_RELATIONS)
 
         # Each id resolves to its linked items, or else to one entity.
@@ -58,9 +69,11 @@ class KnowledgeGraph:
         target_counts = np.bincount(target_nodes, minlength=len(node_ids))
         if shared_count := int((target_counts > 1).sum()):
             report.notes.append(
-                f"{shared_count:,} entities are linked to several items; each item gets the triples."
+                f"{shared_count:,} entities are linked to several items; each gets the triples."
             )
 
+        triple_count = int((target_counts[heads] * target_counts[tails]).sum())
+        check_count(source, "triples, with one copy per linked item,", triple_count, MAX_ROW_COUNT)
         rows, heads = _expand_nodes(heads, target_counts)
         copies, tails = _expand_nodes(tails[rows], target_counts)
         heads, relations = heads[copies], relations[rows[copies]]

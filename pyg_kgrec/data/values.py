@@ -5,8 +5,8 @@ A column whose reading is ambiguous raises an error that names the deciding opti
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import NoReturn
+from dataclasses import dataclass, replace
+from typing import Literal, NoReturn
 
 import numpy as np
 import pandas as pd
@@ -19,6 +19,7 @@ from pyg_kgrec.data.vocabulary import encode_distinct
 from pyg_kgrec.errors import InputError
 
 _MISSING_VALUES = ("", "n/a", "#n/a", "nan", "nat", "null", "\\n", "-", "\u2013", "?")
+_SPREADSHEET_ERRORS = ("#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!")
 # These are missing among numbers, but can be categories: NA is Namibia.
 _MISSING_NUMBERS = ("na", "none")
 _BOOLEANS = {"true": "1", "yes": "1", "y": "1", "false": "0", "no": "0", "n": "0"}
@@ -38,7 +39,7 @@ class DistinctValues:
 
     def find_missing(self, *, is_numeric: bool = False) -> np.ndarray:
         """Return the mask of `values` that stand for no value."""
-        markers = _MISSING_VALUES + (_MISSING_NUMBERS if is_numeric else ())
+        markers = _MISSING_VALUES + _SPREADSHEET_ERRORS + (_MISSING_NUMBERS if is_numeric else ())
         return self.values.str.lower().isin(markers).to_numpy()
 
     def raise_error(self, mask: np.ndarray, problem: str) -> NoReturn:
@@ -46,7 +47,8 @@ class DistinctValues:
         row_index = int(np.argmax(mask[self.indices]))
         value = self.values.iloc[self.indices[row_index]]
         raise InputError(
-            f"{self.table.locate_row(row_index)}: {value[:60]!r} in column {self.column!r} {problem}"
+            f"{self.table.locate_row(row_index)}: {value[:60]!r} in column {self.column!r} "
+            f"{problem}"
         )
 
 
@@ -55,6 +57,11 @@ def get_distinct_values(table: Table, column: str) -> DistinctValues:
     values, indices = encode_distinct(table.columns[column])
     stripped_values = pd.Series(pd.array(pc.utf8_trim_whitespace(values), dtype="str"))
     return DistinctValues(table, column, stripped_values, indices)
+
+
+def normalize_unicode(values: pd.Series, form: Literal["NFC", "NFKC"]) -> pd.Series:
+    """Normalise `values`, with no pass in Python if they are all ASCII."""
+    return values if values.str.isascii().all() else values.str.normalize(form)
 
 
 def parse_column(
@@ -75,12 +82,13 @@ def parse_column(
 
 
 def parse_numbers(distinct: DistinctValues, options: ReadOptions) -> np.ndarray:
-    """Parse numbers with either decimal separator, digit grouping, and currency or percent signs."""
+    """Parse numbers with either decimal separator, digit grouping, currency or percent signs."""
     values = distinct.values
     if values.str.fullmatch(r"[0-9]+").all():
         return pa.array(values).cast(pa.float64()).to_numpy(zero_copy_only=False).copy()
-    if distinct.table.get_column_type(distinct.column) == "number":
+    if distinct.table.typed_columns.get(distinct.column) == "number":
         return _convert_numbers(values, ".")
+    values = normalize_unicode(values, "NFKC")
     values = values.str.replace(_NUMBER_DECORATION, "", regex=True).str.replace("\u2212", "-")
     values = values.str.replace(r"^\((.*)\)$", r"-\1", regex=True)
     if options.decimal_separator:
@@ -88,7 +96,9 @@ def parse_numbers(distinct: DistinctValues, options: ReadOptions) -> np.ndarray:
     with_point, with_comma = _convert_numbers(values, "."), _convert_numbers(values, ",")
     point_count, comma_count = np.isfinite(with_point).sum(), np.isfinite(with_comma).sum()
     is_ambiguous = np.abs(with_point - with_comma) > 0
-    if point_count == comma_count and is_ambiguous.any() and distinct.table.delimiter != ",":
+    # Locales with a decimal comma do not delimit fields by commas, and RecBole uses a point.
+    prefers_point = distinct.table.delimiter == "," or distinct.table.is_atomic_file
+    if point_count == comma_count and is_ambiguous.any() and not prefers_point:
         distinct.raise_error(
             is_ambiguous,
             "is ambiguous: the separator can mark decimals or thousands. "
@@ -110,9 +120,7 @@ def _convert_numbers(values: pd.Series, decimal_separator: str) -> np.ndarray:
 def parse_labels(distinct: DistinctValues, options: ReadOptions) -> np.ndarray:
     """Parse numbers, and `true` or `yes` as 1 and `false` or `no` as 0."""
     values = distinct.values.str.lower().replace(_BOOLEANS)
-    return parse_numbers(
-        DistinctValues(distinct.table, distinct.column, values, distinct.indices), options
-    )
+    return parse_numbers(replace(distinct, values=values), options)
 
 
 def parse_times(distinct: DistinctValues, options: ReadOptions) -> np.ndarray:

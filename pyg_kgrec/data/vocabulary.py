@@ -26,14 +26,14 @@ def concatenate_strings(columns: Sequence[Strings]) -> pa.ChunkedArray:
 
 
 def encode_ids(columns: Sequence[Strings]) -> tuple[pa.Array, list[np.ndarray]]:
-    """Return the sorted distinct ids of `columns`, and each column as indices into them.
+    """Return the sorted distinct ids of `columns`, and each column as int32 indices into them.
 
     Ids are sorted by length, then by bytes: independent of row order, and numeric for integers.
     """
     ids, indices = encode_distinct(concatenate_strings(columns))
     keys = pa.table({"length": pc.binary_length(ids), "id": ids})
     order = pc.sort_indices(keys, [("length", "ascending"), ("id", "ascending")]).to_numpy()
-    ranks = np.empty(len(ids), dtype=np.int64)
+    ranks = np.empty(len(ids), dtype=np.int32)
     ranks[order] = np.arange(len(ids))
     boundaries = np.cumsum([len(column) for column in columns])[:-1]
     return ids.take(order), np.split(ranks[indices], boundaries)
