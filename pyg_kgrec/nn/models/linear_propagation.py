@@ -12,7 +12,9 @@ from pyg_kgrec.nn.collaborative import CollaborativeGraph, UserQueries
 from pyg_kgrec.nn.dropout import TableDropout
 from pyg_kgrec.nn.graph import RelationalGraph, invert_sqrt
 from pyg_kgrec.nn.hyperparameters import Hyperparameter
-from pyg_kgrec.nn.models.embedding import EmbeddingModel
+from pyg_kgrec.nn.linear_paths import LinearPathFinder
+from pyg_kgrec.nn.models.embedding import EmbeddingEncoding, EmbeddingModel
+from pyg_kgrec.nn.paths import PathFinder
 from pyg_kgrec.nn.sparse import sum_rows
 
 
@@ -89,3 +91,7 @@ class LinearPropagationModel(EmbeddingModel):
     def embed_histories(self, history_state: Tensor, queries: UserQueries) -> Tensor:
         total = sum_rows(queries.history_pointer, queries.history_item_index, None, history_state)
         return total * invert_sqrt(queries.history_length.to(total.dtype)).unsqueeze(1)
+
+    def create_path_finder(self, encoding: EmbeddingEncoding) -> PathFinder | None:
+        """See `ExplainableModel`."""
+        return LinearPathFinder(self, encoding) if self.num_layers > 0 else None
