@@ -41,7 +41,7 @@ def get_id_columns(role: str, options: ReadOptions) -> list[tuple[str, ...]]:
     if role in INTERACTION_ROLES:
         return [(options.user_column,), (options.item_column,)]
     item_names = (options.item_column, "item_id")
-    return {
+    columns_by_role: dict[str, list[tuple[str, ...]]] = {
         "items": [(*item_names, "id")],
         "users": [(options.user_column, "user_id", "id")],
         "links": [item_names, (options.entity_column,)],
@@ -50,7 +50,8 @@ def get_id_columns(role: str, options: ReadOptions) -> list[tuple[str, ...]]:
             (options.relation_column, "relation_id"),
             (options.tail_column, "tail_id"),
         ],
-    }[role]
+    }
+    return columns_by_role[role]
 
 
 def assemble_dataset(

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from pyg_kgrec.data.knowledge_graph import KnowledgeGraph
 from pyg_kgrec.data.options import ReadOptions
@@ -106,25 +107,36 @@ def read_attributes(
 def _gather_text(distinct: DistinctValues, node_indices: np.ndarray, num_nodes: int) -> np.ndarray:
     """Return each node's text. Of several rows for a node, the last in sort order is kept."""
     values = distinct.values.mask(distinct.find_missing(), "").str.replace(LIST_SEPARATOR, ", ")
-    values = normalize_unicode(values, "NFC").str.replace("[\\s\u00a0]+", " ", regex=True)
+    values = _normalize_spaces(normalize_unicode(values, "NFC"))
     ranks, sorted_values = pd.factorize(values, sort=True)
     node_ranks = np.zeros(num_nodes, dtype=np.int64)
     np.maximum.at(node_ranks, node_indices, ranks[distinct.indices] + 1)
     return np.array(["", *sorted_values], dtype=object)[node_ranks]
 
 
+def _normalize_spaces(values: pd.Series) -> pd.Series:
+    """Replace each run of whitespace by one space."""
+    words = pc.utf8_split_whitespace(pa.array(values, pa.large_string()))
+    joined = pc.binary_join(words, pa.scalar(" ", pa.large_string()))
+    return pd.Series(pd.array(joined, dtype="str"), index=values.index)
+
+
 def _is_free_text(distinct: DistinctValues, options: ReadOptions) -> bool:
     """Return whether the column is named like a text, or mostly holds distinct sentences."""
     if _TEXT_KEY.fullmatch(get_column_key(distinct.column)):
         return True
-    if distinct.table.get_column_type(distinct.column) or find_dates(distinct.values).all():
+    if distinct.table.get_column_type(distinct.column):
         return False
     values = distinct.values[~distinct.find_missing()]
-    separators = f"[|;,]|{re.escape(options.list_separator or '|')}"
-    word_count = (values.str.count(r"\s+") + 1).sum()
-    part_count = (values.str.count(separators) + 1).sum()
-    return word_count >= 4 * part_count and values.nunique() > min(
-        distinct.table.row_count / 2, 1000
+
+    def count_parts(separators: set[str]) -> int:
+        counts = (pc.count_substring(pa.array(values), separator) for separator in separators)
+        return len(values) + sum(pc.sum(count).as_py() for count in counts)
+
+    return (
+        count_parts({" "}) >= 4 * count_parts({*"|;,", options.list_separator or "|"})
+        and len(values) > min(distinct.table.row_count / 2, 1000)
+        and not (values.str.len().max() < 50 and find_dates(values).all())
     )
 
 
@@ -220,8 +232,8 @@ def _add_categories(
     """Add one triple per (node, category), and return the column's usage."""
     # Spellings that differ in case, spacing, a final period or Unicode form are one category.
     labels = categories.labels.sort_values()
-    keys = normalize_unicode(labels, "NFKC").str.lower().str.replace(r"\s+", " ", regex=True)
-    keys = keys.str.replace(r"(\w)\.$", r"\1", regex=True)
+    keys = _normalize_spaces(normalize_unicode(labels, "NFKC").str.lower())
+    keys = keys.str.removesuffix(".")
     entities, distinct_keys = pd.factorize(keys)
     edges = (
         pd.DataFrame({"node": node_indices, "value": distinct.indices})

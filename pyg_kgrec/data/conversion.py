@@ -42,7 +42,7 @@ def convert_hetero_data(
         interaction_edge_type: The (user type, relation, item type) to recommend.
         name: Labels results.
     """
-    graphs = list(data) if isinstance(data, tuple | list) else [data]
+    graphs: list[Any] = list(data) if isinstance(data, tuple | list) else [data]
     if len(graphs) not in (1, 3) or not all(isinstance(graph, HeteroData) for graph in graphs):
         raise InputError(
             "data must be a HeteroData, or the three that RandomLinkSplit returns; "
@@ -101,8 +101,8 @@ def _count_nodes(graph: HeteroData) -> dict[str, int]:
     for node_type, store in graph.node_items():
         if "num_nodes" in store:
             counts[node_type] = int(store["num_nodes"])
-        elif key := next((key for key in ("x", "external_id", "node_id") if key in store), None):
-            counts[node_type] = len(store[key])
+        elif keys := [key for key in ("x", "external_id", "node_id") if key in store]:
+            counts[node_type] = len(store[keys[0]])
     return {node_type: 0 for edge_type in graph.edge_types for node_type in edge_type[::2]} | counts
 
 

@@ -90,9 +90,8 @@ class _Body:
             yield location, row
 
     def locate_row(self, row_index: int) -> str:
-        locations = (
-            location for location, row in self.iterate_rows() if len(row) == len(self.header)
-        )
+        rows = replace(self, content=read_utf8(self.path)).iterate_rows()
+        locations = (location for location, row in rows if len(row) == len(self.header))
         return next(islice(locations, row_index, None))
 
     def check_rows(self) -> None:
@@ -127,7 +126,9 @@ def read_delimited_table(path: Path, required_columns: Sequence[Sequence[str]]) 
     columns = _parse_rows(body, names)
     if body.is_padded:
         columns = {name: pc.utf8_trim_whitespace(column) for name, column in columns.items()}
-    table = Table(str(path), columns, body.locate_row, delimiter=body.delimiter)
+    # The table outlives the content, which `locate_row` reads again for a message.
+    locate_row = replace(body, content=b"").locate_row
+    table = Table(str(path), columns, locate_row, delimiter=body.delimiter)
 
     required_keys = {get_column_key(name) for aliases in required_columns for name in aliases}
     if (

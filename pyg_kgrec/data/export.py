@@ -35,10 +35,6 @@ def export_split(split_data: HeteroData, output_directory: str | Path) -> dict[s
     """
     validate_schema(split_data)
     output_directory = Path(output_directory)
-    parts = {
-        _ROLES[key]: edge_index.cpu().numpy()
-        for key, edge_index in get_interaction_parts(split_data).items()
-    }
     relations, triples = _flatten_triples(split_data)
     directories = {}
     try:
@@ -47,7 +43,7 @@ def export_split(split_data: HeteroData, output_directory: str | Path) -> dict[s
             for name, write_files in ((_RECBOLE_NAME, _write_recbole), ("kgat", _write_kgat)):
                 staging_directory = Path(temporary_directory, name)
                 staging_directory.mkdir()
-                write_files(staging_directory, split_data, parts, relations, triples)
+                write_files(staging_directory, split_data, relations, triples)
                 directories[name] = output_directory / name
                 directories[name].mkdir(exist_ok=True)
                 # An earlier export under `new-users` has a file that this one may lack.
@@ -58,6 +54,10 @@ def export_split(split_data: HeteroData, output_directory: str | Path) -> dict[s
     except OSError as error:
         raise InputError(f"{output_directory}: cannot write the split: {error}") from error
     return directories
+
+
+def _get_parts(data: HeteroData) -> dict[str, np.ndarray]:
+    return {_ROLES[key]: part.cpu().numpy() for key, part in get_interaction_parts(data).items()}
 
 
 def _flatten_triples(data: HeteroData) -> tuple[list[str], np.ndarray]:
@@ -89,11 +89,7 @@ def _get_node_ids(data: HeteroData) -> np.ndarray:
 
 
 def _write_recbole(
-    directory: Path,
-    data: HeteroData,
-    parts: dict[str, np.ndarray],
-    relations: list[str],
-    triples: np.ndarray,
+    directory: Path, data: HeteroData, relations: list[str], triples: np.ndarray
 ) -> None:
     def write_table(role: str, **columns: np.ndarray) -> None:
         path = directory / (_RECBOLE_NAME + ATOMIC_SUFFIXES[role])
@@ -103,7 +99,7 @@ def _write_recbole(
             writer.writerows(zip(*columns.values(), strict=True))
 
     user_ids, item_ids = data["user"].external_id, data["item"].external_id
-    for role, (users, items) in parts.items():
+    for role, (users, items) in _get_parts(data).items():
         write_table(role, user_id=user_ids[users], item_id=item_ids[items])
     text_column = {"text": data["item"].text} if "text" in data["item"] else {}
     write_table("items", item_id=item_ids, **text_column)
@@ -119,17 +115,13 @@ def _write_recbole(
 
 
 def _write_kgat(
-    directory: Path,
-    data: HeteroData,
-    parts: dict[str, np.ndarray],
-    relations: list[str],
-    triples: np.ndarray,
+    directory: Path, data: HeteroData, relations: list[str], triples: np.ndarray
 ) -> None:
     def write_rows(name: str, rows: Iterable[Sequence[object]]) -> None:
         with (directory / name).open("w", encoding="utf-8", newline="") as file:
             file.writelines(" ".join(map(str, row)) + "\n" for row in rows)
 
-    for role, pairs in parts.items():
+    for role, pairs in _get_parts(data).items():
         users, items = pairs[:, np.argsort(pairs[0], kind="stable")]
         distinct_users, starts = np.unique(users, return_index=True)
         item_lists = zip(distinct_users, np.split(items, starts[1:]), strict=False)

@@ -86,7 +86,7 @@ def _assign_globally(times: np.ndarray) -> np.ndarray:
         )
     earlier_shares = (np.cumsum(counts) - counts) / len(times)
     test_start = max(int(np.abs(earlier_shares - 0.9).argmin()), 2)
-    validation_start = np.clip(np.abs(earlier_shares - 0.8).argmin(), 1, test_start - 1)
+    validation_start = min(max(int(np.abs(earlier_shares - 0.8).argmin()), 1), test_start - 1)
     return np.searchsorted(distinct_times[[validation_start, test_start]], times, side="right")
 
 

@@ -81,6 +81,10 @@ def evaluate_with_ogb(
     """
     if part not in _SPLIT_NAMES:
         raise InputError(describe_unknown_name("part", part, _SPLIT_NAMES))
+    if getattr(scorer, "result", {}).get("is_refitted"):
+        raise InputError(
+            f"scorer was refitted on all rows, OGB's {part} rows included. Train with refit=False."
+        )
     task = _read_task(Path(directory), relation)
     rows = task.held_out_rows[part]
     if len(rows["head"]) == 0 or not rows.keys() & {"head_neg", "tail_neg"}:
@@ -162,7 +166,7 @@ def _read_task(directory: Path, relation: str | EdgeType) -> _Task:
     if edge_type not in graph.get("edge_reltype", {}):
         raise InputError(f"{raw_directory}: {edge_type} has no edge_reltype to find its split by.")
 
-    held_out_rows = {}
+    held_out_rows: dict[str, dict[str, np.ndarray]] = {}
     for part, split in _read_splits(directory).items():
         is_selected = np.isin(split["relation"], np.unique(graph["edge_reltype"][edge_type]))
         for side, node_type in zip(("head", "tail"), edge_type[::2], strict=True):
@@ -194,7 +198,8 @@ def _load_arrays(path: Path) -> dict[str, Any]:
     """Load a `torch.save` file that holds only containers, tensors and NumPy arrays."""
     allowed_globals: list[Any] = [np.ndarray, np.dtype]
     allowed_globals += {type(np.dtype(code)) for code in "?bhilqfdUO"}
-    for function in (np.empty(0).__reduce__()[0], np.int64(0).__reduce__()[0]):
+    functions: list[Any] = [value.__reduce__()[0] for value in (np.empty(0), np.int64(0))]
+    for function in functions:
         # OGB's files name these functions by their module in NumPy 1.
         allowed_globals += [function, (function, f"numpy.core.multiarray.{function.__name__}")]
     try:

@@ -89,8 +89,9 @@ def parse_numbers(distinct: DistinctValues, options: ReadOptions) -> np.ndarray:
     if distinct.table.typed_columns.get(distinct.column) == "number":
         return _convert_numbers(values, ".")
     values = normalize_unicode(values, "NFKC")
-    values = values.str.replace(_NUMBER_DECORATION, "", regex=True).str.replace("\u2212", "-")
-    values = values.str.replace(r"^\((.*)\)$", r"-\1", regex=True)
+    if not values.str.fullmatch(r"[0-9.,-]*").all():
+        values = values.str.replace(_NUMBER_DECORATION, "", regex=True).str.replace("\u2212", "-")
+        values = values.str.replace(r"^\((.*)\)$", r"-\1", regex=True)
     if options.decimal_separator:
         return _convert_numbers(values, options.decimal_separator)
     with_point, with_comma = _convert_numbers(values, "."), _convert_numbers(values, ",")

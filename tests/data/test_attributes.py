@@ -2,6 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from pyg_kgrec import train_recommender
 from pyg_kgrec.data import build_dataset, describe_dataset, load_dataset
 from pyg_kgrec.errors import DataWarning, InputError
 from tests.data.helper import build_catalogue, get_item_labels, get_named_triples, write_files
@@ -136,3 +137,16 @@ def test_csv_parquet_and_frames_are_equal(tmp_path):
     for directory in (tmp_path / "parquet", write_files(tmp_path / "csv", files)):
         description = describe_dataset(load_dataset(directory))
         assert description["dataset_hash"] == describe_dataset(expected)["dataset_hash"]
+
+
+def test_saved_row_index_is_not_an_attribute(tmp_path):
+    files = {"interactions.csv": "user_id,item_id\nu,a\n", "items.csv": ",item_id,size\n0,a,S\n"}
+    data = load_dataset(write_files(tmp_path, files))
+    assert get_named_triples(data) == {("item", "a", "size", "entity", "size:s")}
+
+
+def test_two_tables_train_and_recommend_an_unsold_item():
+    interactions = pd.DataFrame({"user_id": list("uuuvvv"), "item_id": list("abcbcd")})
+    items = pd.DataFrame({"item_id": [*"abcd", "unsold"], "brand": list("xxyyx")})
+    recommender = train_recommender(build_dataset(interactions, items), "lightkg", max_epochs=2)
+    assert set(recommender.recommend_items(["u"])["item_id"]) == {"d", "unsold"}

@@ -55,6 +55,7 @@ def test_variant_equals_clean_file(tmp_path, variant):
         (HEADER + "a,b\n\nc", "line 4: expected 2 fields as in the header, found 1"),
         (HEADER + '"a\nb",c\nd,e,f\n', "line 4: expected 2 fields as in the header, found 3"),
         (HEADER + 'a,b\nc,"d\ne,f\n', "line 3: unclosed or misplaced quote"),
+        (HEADER + "a,b\nc,", "line 3: the file is truncated"),
         ("user_id,item_id,User ID\na,b,c\n", "all match 'user_id'"),
         ("user_id,item_id,item_id\na,b,c\n", "line 1: the column 'item_id' is repeated"),
         (b"PK\x03\x04\x00\x00\x81", "not a text file"),

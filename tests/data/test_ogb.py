@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 import torch
 
+from pyg_kgrec import train_recommender
 from pyg_kgrec.data import convert_ogb_dataset, evaluate_with_ogb
 from pyg_kgrec.errors import InputError
 from tests.data.helper import get_named_triples, get_pairs
@@ -90,3 +91,11 @@ def test_invalid_input_is_refused(directory):
     torch.save({"head": Fraction(1)}, directory / "split" / "random" / "test.pt")
     with pytest.raises(InputError, match="not a file of arrays"):
         convert_ogb_dataset(directory, "drug-disease")
+
+
+def test_recommender_is_scored_unless_refitted(directory):
+    data = convert_ogb_dataset(directory, "drug-disease")
+    recommender = train_recommender(data, model="lightkg", max_epochs=1, refit=False)
+    assert 1 / 3 <= evaluate_with_ogb(recommender, directory, "drug-disease")["mrr"] <= 1
+    with pytest.raises(InputError, match="refit=False"):
+        evaluate_with_ogb(train_recommender(data, model="popularity"), directory, "drug-disease")
