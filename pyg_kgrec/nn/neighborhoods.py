@@ -1,0 +1,88 @@
+"""The graph that SimpleRec propagates over, and sampled neighbourhoods in it."""
+
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from pyg_kgrec.nn.collaborative import CollaborativeGraph
+from pyg_kgrec.nn.features.node_features import select_content_triples
+from pyg_kgrec.nn.graph import RelationalGraph
+
+
+class PropagationGraph:
+    """Users, items and the kept entities, with the interactions and the triples among them.
+
+    Edges are ordered as in `FlatGraph.edge_index`. Triples that involve a user are left out, so a
+    known and a new user with equal histories get equal embeddings.
+
+    Attributes:
+        feature_rows: The `NodeFeatures` row of each node after the users.
+        history_relation: The relation of the edges from items to users.
+    """
+
+    def __init__(
+        self, graph: CollaborativeGraph, use_kg: bool, use_relations: bool, min_entity_degree: int
+    ) -> None:
+        sizes = graph.sizes
+        triples = select_content_triples(graph.flat) if use_kg else graph.triples[:, :0]
+        num_rows = sizes.num_items + sizes.num_entities
+        is_kept = torch.bincount(triples[::2].flatten(), minlength=num_rows) >= min_entity_degree
+        is_kept[: sizes.num_items] = True
+        triples = triples[:, is_kept[triples[::2]].all(0)]
+        node_index = is_kept.cumsum(0) + (sizes.num_users - 1)
+        users, items = graph.interactions
+        edges = torch.stack([users, items + sizes.num_users])
+        edges = torch.cat([edges, node_index[triples[::2]]], dim=1)
+        relations = torch.cat([torch.zeros_like(users), triples[1]])
+        self.history_relation = (sizes.num_relations if use_kg else 1) * use_relations
+        self.feature_rows = is_kept.nonzero().flatten()
+        self.num_triples = triples.size(1)
+        self.relational_graph = RelationalGraph(
+            torch.cat([edges, edges.flip(0)], dim=1),
+            torch.cat([relations, relations + self.history_relation]) * use_relations,
+            sizes.num_users + self.feature_rows.numel(),
+        )
+
+    def compute_edge_mask(self, graph: CollaborativeGraph) -> Tensor:
+        """Return [num_edges] floats, 0 on both directions of each interaction that `graph` masks."""
+        weight = graph.interaction_weight
+        return torch.cat([weight, weight.new_ones(self.num_triples)] * 2)
+
+    def sample_layers(
+        self, seeds: Tensor, edge_mask: Tensor, fanouts: list[int], generator: torch.Generator
+    ) -> list[Tensor]:
+        """Return, from the first layer to the last, the edges that the outputs at `seeds` use.
+
+        A node's incoming edges are divided into `fanout` strata of equal size, and one edge is
+        drawn from each. Drawn edges that are masked are dropped.
+        """
+        structure = self.relational_graph.structure
+        layout = structure.pattern.get_layout()
+        nodes, layers = seeds.unique(), []
+        for fanout in fanouts:
+            start = layout.pointer[nodes].long().unsqueeze(1)
+            degree = layout.pointer[nodes + 1].unsqueeze(1) - start
+            bounds = start + torch.arange(fanout + 1, device=nodes.device) * degree // fanout
+            width = bounds.diff()
+            first, width = bounds[:, :-1][width > 0], width[width > 0]
+            draws = torch.randint(2**62, width.shape, generator=generator, device=nodes.device)
+            edges = layout.order[first + draws % width].long()
+            layers.append(edges[edge_mask[edges] != 0])
+            nodes = torch.cat([nodes, structure.source[layers[-1]]]).unique()
+        return layers[::-1]
+
+
+_GRAPHS: WeakKeyDictionary[CollaborativeGraph, dict[tuple, PropagationGraph]] = WeakKeyDictionary()
+
+
+def get_propagation_graph(
+    graph: CollaborativeGraph, use_kg: bool, use_relations: bool, min_entity_degree: int
+) -> PropagationGraph:
+    """Return the `PropagationGraph` of `graph.unmasked`, which all fits on that graph share."""
+    options = (use_kg, use_relations, min_entity_degree)
+    graphs = _GRAPHS.setdefault(graph.unmasked, {})
+    if options not in graphs:
+        with torch.inference_mode(False):
+            graphs[options] = PropagationGraph(graph.unmasked, *options)
+    return graphs[options]
