@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import typer
 
-from pyg_kgrec.cli.benchmark import benchmark_command, report_command
+from pyg_kgrec.cli.benchmark import benchmark_command, export_splits_command, report_command
 from pyg_kgrec.cli.describe import describe_command
 from pyg_kgrec.cli.recommend import recommend_command
 from pyg_kgrec.cli.train import train_command
@@ -25,6 +25,7 @@ app.command("train")(train_command)
 app.command("recommend")(recommend_command)
 app.command("benchmark")(benchmark_command)
 app.command("report")(report_command)
+app.command("export-splits")(export_splits_command)
 
 
 def _print_warning(message: Warning | str, *args: Any, **kwargs: Any) -> None:
