@@ -2,7 +2,6 @@
 
 import copy
 import itertools
-from enum import StrEnum
 
 import numpy as np
 import torch
@@ -16,35 +15,16 @@ from pyg_kgrec.data.schema import (
     merge_interactions,
     validate_schema,
 )
-from pyg_kgrec.errors import InputError, describe_unknown_name
+from pyg_kgrec.errors import InputError
+from pyg_kgrec.settings import (
+    FULL_TRAIN_RATIO,
+    EvaluationProtocol,
+    parse_protocol,
+    validate_seed,
+    validate_train_ratio,
+)
 
-FULL_TRAIN_RATIO = 0.8
 MAX_DRAWN_VALIDATION_ROWS = 25_000
-
-
-class EvaluationProtocol(StrEnum):
-    TRANSDUCTIVE = "transductive"
-    NEW_USERS = "new-users"
-    NEW_ITEMS = "new-items"
-
-
-def parse_protocol(protocol: str) -> EvaluationProtocol:
-    if protocol not in EvaluationProtocol:
-        raise InputError(describe_unknown_name("protocol", protocol, map(str, EvaluationProtocol)))
-    return EvaluationProtocol(protocol)
-
-
-def validate_train_ratio(train_ratio: float) -> None:
-    if not 0 < train_ratio <= FULL_TRAIN_RATIO:
-        raise InputError(
-            f"train_ratio (--train-ratio) must be in (0, {FULL_TRAIN_RATIO}], got {train_ratio}. "
-            f"{FULL_TRAIN_RATIO} keeps all training rows."
-        )
-
-
-def validate_seed(seed: int) -> None:
-    if not 0 <= seed < 2**63:
-        raise InputError(f"seed (--seed) must be in [0, 2**63), got {seed}.")
 
 
 def split_interactions(

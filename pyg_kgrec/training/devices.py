@@ -1,6 +1,10 @@
 """Device selection and the memory check that precedes a fit."""
 
+import ctypes
 import os
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +16,7 @@ from pyg_kgrec.errors import InputError, InsufficientMemoryError
 from pyg_kgrec.registry import ModelClass, get_model_name
 
 CGROUP_MEMORY_LIMIT_FILE = Path("/sys/fs/cgroup/memory.max")
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4  # From glibc's malloc.h.
 
 
 def resolve_device(device: torch.device | str | None) -> torch.device:
@@ -30,6 +35,28 @@ def resolve_device(device: torch.device | str | None) -> torch.device:
             f"torch found {torch.cuda.device_count()} CUDA devices."
         )
     return torch.device("cuda", device_index)
+
+
+@contextmanager
+def retain_freed_memory() -> Iterator[None]:
+    """Make glibc's allocator reuse large buffers inside the block, and release them after it.
+
+    By default it returns them to the kernel, and page faults then take up to half of a CPU step.
+    """
+    if platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(M_MMAP_MAX, 0)
+    libc.mallopt(M_TRIM_THRESHOLD, -1)
+    try:
+        yield
+    finally:
+        # The values that glibc's adaptive thresholds reach in a process with large buffers.
+        libc.mallopt(M_MMAP_MAX, 2**16)
+        libc.mallopt(M_MMAP_THRESHOLD, 2**25)
+        libc.mallopt(M_TRIM_THRESHOLD, 2**26)
+        libc.malloc_trim(0)
 
 
 def get_available_memory_bytes(device: torch.device) -> int:

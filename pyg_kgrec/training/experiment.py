@@ -12,11 +12,11 @@ from torch_geometric.data import HeteroData
 
 from pyg_kgrec import __version__
 from pyg_kgrec.data.schema import INTERACTION_EDGE_TYPE, EvaluationPart
-from pyg_kgrec.data.splits import parse_protocol
 from pyg_kgrec.errors import InputError
 from pyg_kgrec.nn.collaborative import CollaborativeGraph
 from pyg_kgrec.nn.models.base import RecommendationModel
 from pyg_kgrec.registry import BUILT_IN_MODELS, ModelClass, get_model_name, resolve_model_class
+from pyg_kgrec.settings import parse_protocol
 from pyg_kgrec.training.evaluation import (
     Evaluation,
     EvaluationSet,

@@ -5,16 +5,14 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from pyg_kgrec.errors import DataWarning, InputError, describe_unknown_name
+from pyg_kgrec.errors import DataWarning
 from pyg_kgrec.registry import ModelClass, get_model_name
-
-RECIPES = ("default", "paper")
+from pyg_kgrec.settings import validate_preset
 
 
 def resolve_recipe(model_class: ModelClass, preset: str | None) -> str:
     """Return the recipe that `preset` selects. A model without a published one keeps `default`."""
-    if preset is not None and preset not in RECIPES:
-        raise InputError(describe_unknown_name("preset", preset, RECIPES))
+    validate_preset(preset)
     has_paper_recipe = bool(model_class.merge_class_mappings("paper_hyperparameters"))
     return "paper" if preset == "paper" and has_paper_recipe else "default"
 

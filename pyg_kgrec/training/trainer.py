@@ -11,13 +11,13 @@ from typing import Any
 
 import torch
 
-from pyg_kgrec.data.splits import validate_seed
 from pyg_kgrec.errors import DataWarning
 from pyg_kgrec.nn.collaborative import CollaborativeGraph
 from pyg_kgrec.nn.models.base import RecommendationModel, Shard
 from pyg_kgrec.registry import ModelClass, compute_source_hash, get_model_name
+from pyg_kgrec.settings import validate_seed
 from pyg_kgrec.training.checkpoints import CheckpointFile
-from pyg_kgrec.training.devices import check_memory
+from pyg_kgrec.training.devices import check_memory, retain_freed_memory
 from pyg_kgrec.training.evaluation import EvaluationSet
 from pyg_kgrec.training.loop import TrainingHistory, TrainingLoop
 from pyg_kgrec.training.metrics import parse_metric
@@ -97,7 +97,8 @@ class Trainer:
             if loop.optimizers:
                 if validation is not None and len(validation) == 0:
                     _limit_epochs(model)
-                self._run_loop(loop)
+                with retain_freed_memory():
+                    self._run_loop(loop)
         return FitResult(model.eval(), loop.history, time.perf_counter() - start_time)
 
     @contextmanager

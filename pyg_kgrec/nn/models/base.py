@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from pyg_kgrec.data.flatten import GraphSizes
-from pyg_kgrec.data.splits import EvaluationProtocol
 from pyg_kgrec.errors import InputError, describe_unknown_name
 from pyg_kgrec.nn.collaborative import CollaborativeGraph, UserQueries
 from pyg_kgrec.nn.hyperparameters import Hyperparameter
+from pyg_kgrec.settings import EvaluationProtocol
 
 if TYPE_CHECKING:
     from pyg_kgrec.training.evaluation import EvaluationSet

@@ -47,6 +47,7 @@ class EmbeddingModel(RecommendationModel[EmbeddingEncoding]):
         "objective": "bpr",
         "similarity": "dot",
         "popularity_weight": 0.0,
+        "popularity_learning_rate": 0.0,
         "embedding_dim": 64,
         "initialization": "xavier",
         "batch_size": 2048,
@@ -63,11 +64,13 @@ class EmbeddingModel(RecommendationModel[EmbeddingEncoding]):
 
     embedding_dim = Hyperparameter(64, minimum=1)
     objective = Hyperparameter("masked_softmax", choices=("masked_softmax", "bpr"))
-    similarity = Hyperparameter("dot", choices=("dot", "cosine"))
+    similarity = Hyperparameter("dot", choices=("dot", "cosine", "user_cosine"))
     temperature = Hyperparameter(0.2, above=0)
     popularity_weight = Hyperparameter(0.75)
+    popularity_learning_rate = Hyperparameter(0.0, minimum=0)
     mask_share = Hyperparameter(0.25, above=0, maximum=0.5)
     user_weight_exponent = Hyperparameter(0.0, minimum=0, maximum=1)
+    use_cold_negatives = Hyperparameter(True)
     batch_size = Hyperparameter[int | None](None, int, minimum=1)
     num_negatives = Hyperparameter[int | None](None, int, minimum=1)
     learning_rate = Hyperparameter(5e-3, above=0)
@@ -81,6 +84,7 @@ class EmbeddingModel(RecommendationModel[EmbeddingEncoding]):
         super().__init__(sizes, **hyperparameters)
         if self.num_negatives is None:
             self.num_negatives = 1 if self.objective == "bpr" else resolve_num_negatives(sizes)
+        self.popularity_offset = torch.nn.Parameter(torch.zeros(()))
 
     @abstractmethod
     def compute_embeddings(self, graph: CollaborativeGraph) -> tuple[Tensor, Tensor]:
@@ -114,12 +118,17 @@ class EmbeddingModel(RecommendationModel[EmbeddingEncoding]):
         return [{"params": parameters, "lr": self.learning_rate, "weight_decay": weight_decay}]
 
     def _scale_users(self, user: Tensor) -> Tensor:
-        return normalize_rows(user, 1 / self.temperature) if self.similarity == "cosine" else user
+        return normalize_rows(user, 1 / self.temperature) if self.similarity != "dot" else user
 
     def _compute_factors(self, graph: CollaborativeGraph) -> tuple[Tensor, Tensor, Tensor]:
         user, item = self.compute_embeddings(graph)
         item = normalize_rows(item) if self.similarity == "cosine" else item
-        item_bias = (self.popularity_weight * graph.item_popularity.log1p()).to(item.dtype)
+        weight: Tensor | float = self.popularity_weight
+        if self.popularity_learning_rate > 0:
+            # Adam's step is independent of the gradient's scale, so this factor sets the rate.
+            gain = self.popularity_learning_rate / self.learning_rate
+            weight = weight + gain * self.popularity_offset
+        item_bias = (weight * graph.item_popularity.log1p()).to(item.dtype)
         return self._scale_users(user), item, item_bias
 
     def _add_auxiliary_loss(
@@ -142,7 +151,9 @@ class EmbeddingModel(RecommendationModel[EmbeddingEncoding]):
             return [TrainingPhase(sampler, compute_pairwise_loss, groups, self.is_capturable)]
 
         batch_size = self.batch_size or math.ceil(self.mask_share * graph.sizes.num_interactions)
-        softmax = MaskedSoftmax(graph, batch_size, num_negatives, self.user_weight_exponent)
+        softmax = MaskedSoftmax(
+            graph, batch_size, num_negatives, self.user_weight_exponent, self.use_cold_negatives
+        )
 
         def compute_softmax_loss(batch: Batch, shard: Shard) -> Tensor:
             view = graph.mask_interactions(batch[0])

@@ -6,9 +6,9 @@ from typing import Any
 from torch import Tensor
 
 from pyg_kgrec.data.flatten import GraphSizes
-from pyg_kgrec.data.splits import EvaluationProtocol
 from pyg_kgrec.nn.graph import RelationalGraph
 from pyg_kgrec.nn.models.linear_propagation import LinearPropagationModel
+from pyg_kgrec.settings import EvaluationProtocol
 
 
 class LightGCN(LinearPropagationModel):

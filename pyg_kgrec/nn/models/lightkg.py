@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from pyg_kgrec.data.flatten import GraphSizes
-from pyg_kgrec.data.splits import EvaluationProtocol
 from pyg_kgrec.errors import InputError
 from pyg_kgrec.nn.collaborative import CollaborativeGraph
 from pyg_kgrec.nn.conv.lightkg_conv import LightKGConv
@@ -16,6 +15,7 @@ from pyg_kgrec.nn.hyperparameters import Hyperparameter
 from pyg_kgrec.nn.models.base import Batch, TrainingPhase
 from pyg_kgrec.nn.models.linear_propagation import LinearPropagationModel
 from pyg_kgrec.nn.objectives.contrastive import ContrastiveLoss
+from pyg_kgrec.settings import EvaluationProtocol
 
 _BETAS = [1e-9, 1e-8, 1e-7, 1e-6, 1e-5, 1e-4]
 _PUBLISHED_COLUMNS = (

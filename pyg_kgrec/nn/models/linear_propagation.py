@@ -22,10 +22,10 @@ class LinearPropagationModel(EmbeddingModel):
     """Embeds a node as the mean of layers 0 to `num_layers` of a linear propagation."""
 
     new_user_method = "propagated from the history"
-    paper_hyperparameters = {"num_layers": 2, "use_user_table": True}
+    paper_hyperparameters = {"num_layers": 2, "user_table_scale": 1.0}
 
     num_layers = Hyperparameter(2, minimum=0, maximum=32)
-    use_user_table = Hyperparameter(True)
+    user_table_scale = Hyperparameter(1.0, minimum=0)
 
     def __init__(self, sizes: GraphSizes, **hyperparameters: Any) -> None:
         super().__init__(sizes, **hyperparameters)
@@ -60,24 +60,32 @@ class LinearPropagationModel(EmbeddingModel):
     def create_propagation(self, graph: RelationalGraph) -> Callable[[Tensor], Tensor]:
         """Return one layer as a function of `x`."""
 
+    def _compute_first_layer(self) -> Tensor:
+        x = self.table_dropout(self.embedding)
+        if self.user_table_scale == 1:
+            return x
+        scale = x.new_ones(x.size(0), 1)
+        scale[: self.sizes.num_users].fill_(self.user_table_scale)
+        return x * scale
+
     def compute_layers(self, graph: CollaborativeGraph) -> list[Tensor]:
         """Return layers 0 to `num_layers` of all nodes."""
-        x = self.table_dropout(self.embedding)
-        if not self.use_user_table:
-            x = torch.nn.functional.pad(x[self.sizes.num_users :], (0, 0, self.sizes.num_users, 0))
-        layers = [x]
-        if self.num_layers > 0:
-            propagate = self.create_propagation(self.select_graph(graph).relational_graph)
-            for _ in range(self.num_layers):
-                layers.append(propagate(layers[-1]))
+        layers = [self._compute_first_layer()]
+        propagate = self.create_propagation(self.select_graph(graph).relational_graph)
+        for _ in range(self.num_layers):
+            layers.append(propagate(layers[-1]))
         return layers
 
     def compute_embeddings(self, graph: CollaborativeGraph) -> tuple[Tensor, Tensor]:
-        sizes = self.sizes
-        first_layer, *other_layers = self.compute_layers(graph)
-        total = sum(other_layers, first_layer)[: sizes.num_users + sizes.num_items]
-        user, item = (total / (self.num_layers + 1)).split([sizes.num_users, sizes.num_items])
-        return user, item
+        total = x = self._compute_first_layer()
+        if self.num_layers > 0:
+            # Horner's scheme sums the layers without a buffer or a backward pass per addition.
+            propagate = self.create_propagation(self.select_graph(graph).relational_graph)
+            for _ in range(self.num_layers):
+                total = propagate(total).add_(x)
+        num_users, num_items = self.sizes.num_users, self.sizes.num_items
+        user, item, _ = total.split([num_users, num_items, x.size(0) - num_users - num_items])
+        return user / (self.num_layers + 1), item / (self.num_layers + 1)
 
     def compute_history_state(self, graph: CollaborativeGraph) -> Tensor:
         """Return each item's message to a new user, summed over the layers."""

@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from pyg_kgrec.data.splits import EvaluationProtocol
 from pyg_kgrec.nn.collaborative import CollaborativeGraph, UserQueries
 from pyg_kgrec.nn.models.base import GraphEncoding, RecommendationModel
+from pyg_kgrec.settings import EvaluationProtocol
 
 
 class Popularity(RecommendationModel[GraphEncoding]):

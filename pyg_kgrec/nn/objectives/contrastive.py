@@ -14,7 +14,8 @@ from pyg_kgrec.nn.graph import invert_sqrt
 from pyg_kgrec.nn.sparse import SparseMatrix, SparsePattern
 
 MAX_TABLE_BYTES = 256 * 2**20
-CHUNK_ELEMENTS = 2**24
+CHUNK_ELEMENTS = {"cpu": 2**21, "cuda": 2**26}
+CPU_CHUNK_ROWS = 256
 
 
 class ContrastiveLoss:
@@ -57,7 +58,7 @@ class ContrastiveLoss:
     def _count_by_propagation(self, left: Tensor, right: Tensor) -> Tensor:
         """Return `(A @ A + A)[left, right]` with static shapes."""
         counts = self.scale.new_empty(len(left), len(right))
-        chunk_size = max(CHUNK_ELEMENTS // self.num_nodes, 1)
+        chunk_size = max(CHUNK_ELEMENTS[left.device.type] // self.num_nodes, 1)
         for start in range(0, len(left), chunk_size):
             nodes = left[start : start + chunk_size] + self.nodes.start
             one_hot = counts.new_zeros(self.num_nodes, len(nodes)).scatter_(
@@ -89,20 +90,27 @@ class ContrastiveLoss:
             embedding: The layer-0 table of all nodes.
             left, right: User or item indices.
         """
+        is_symmetric = left is right
         (left, left_count), (right, right_count) = _count_repeats(left), _count_repeats(right)
-        rows = embedding.index_select(0, torch.cat([left, right]) + self.nodes.start)
+        nodes = torch.cat([left, right]) + self.nodes.start
+        # A sparse gradient is added to the table's without a dense buffer of its own.
+        rows = F.embedding(nodes, embedding, sparse=nodes.is_cpu)
         left_rows, right_rows = F.normalize(rows).split([len(left), len(right)])
         # The weights `count_a * count_b * w_ab` have rank 2.
         left_weight = torch.stack([left_count, -left_count * self.scale[left]], dim=1)
         right_weight = torch.stack([right_count, right_count * self.scale[right]], dim=1)
-        chunk_size = 256 if left.is_cpu else max(len(left), 1)
+        chunk_size = CPU_CHUNK_ROWS if left.is_cpu else max(len(left), 1)
         total = rows.new_zeros(())
         for start in range(0, len(left), chunk_size):
             chunk = slice(start, start + chunk_size)
-            coefficients = self._compute_coefficients(left[chunk], right).to(rows.dtype)
-            weight = (left_weight[chunk] @ right_weight.t()).to(rows.dtype)
+            columns = slice(start if is_symmetric else 0, None)
+            column_weight = right_weight[columns].clone()
+            if is_symmetric:
+                column_weight[chunk_size:] *= 2  # Stands for the blocks below the diagonal.
+            coefficients = self._compute_coefficients(left[chunk], right[columns]).to(rows.dtype)
+            weight = (left_weight[chunk] @ column_weight.t()).to(rows.dtype)
             total = total + _ExponentialSum.apply(
-                left_rows[chunk], right_rows, coefficients, weight
+                left_rows[chunk], right_rows[columns], coefficients, weight
             )
         return total
 
