@@ -1,8 +1,11 @@
 """`Ensemble`, the default model: a weighted sum of its members' logits. See docs/ensemble.md."""
 
-from collections.abc import Mapping
+import math
+import warnings
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
+from numbers import Real
 from typing import Any, cast
 
 import torch
@@ -10,15 +13,25 @@ from torch import Tensor
 
 from pyg_kgrec.data.flatten import GraphSizes
 from pyg_kgrec.data.splits import EvaluationProtocol
-from pyg_kgrec.errors import InputError, describe_unknown_name
+from pyg_kgrec.errors import DataWarning, InputError, describe_unknown_name
 from pyg_kgrec.nn.collaborative import CollaborativeGraph, UserQueries
 from pyg_kgrec.nn.hyperparameters import Hyperparameter
 from pyg_kgrec.nn.models.base import GraphEncoding, RecommendationModel
-from pyg_kgrec.training.ensemble_members import MEMBERS, find_omission_reason
-from pyg_kgrec.training.ensemble_weights import CandidateTable, fit_weights
+from pyg_kgrec.nn.paths import ExplainableModel, PathFinder, ScoredPath
+from pyg_kgrec.training.distributed import broadcast_from_writer
+from pyg_kgrec.training.ensemble_members import MEMBERS
+from pyg_kgrec.training.ensemble_weights import (
+    CandidateTable,
+    compute_history_mix,
+    compute_history_range,
+    fit_weights,
+    select_users,
+)
 from pyg_kgrec.training.evaluation import EvaluationSet
 from pyg_kgrec.training.trainer import MAX_EPOCHS_WITHOUT_VALIDATION, Trainer
 
+# The terms that need no member: log(1 + popularity), and whether an item has no interaction.
+ITEM_TERMS = ("popularity", "cold_item")
 SHARED_HYPERPARAMETERS = (
     "embedding_dim", "num_layers", "learning_rate", "weight_decay", "dropout", "batch_size",
     "num_negatives", "early_stopping_epochs", "validation_metric",
@@ -27,21 +40,33 @@ SHARED_HYPERPARAMETERS = (
 
 @dataclass
 class EnsembleEncoding(GraphEncoding):
+    item_terms: Tensor  # [len(ITEM_TERMS), num_items]
     member_encodings: dict[str, GraphEncoding]
 
 
 class Ensemble(RecommendationModel[EnsembleEncoding]):
-    """Fits several models on the training graph, and their blend weights on validation."""
+    """Fits its members on the training graph, and their weights on validation.
+
+    A fit resolves the hyperparameters below. Passing them to another fit repeats it.
+
+    Attributes:
+        members: Names from `MEMBERS`. `None` selects those that are feasible and useful.
+        member_hyperparameters: By member, the values that replace its defaults.
+        weights: By term, its weights for a short and for a long history.
+        history_range: The lengths of those two histories. Weights are interpolated between them.
+        omitted_members: By member, why it is not in `members`.
+    """
 
     supported_protocols = frozenset(EvaluationProtocol)
     new_user_method = "propagated from the history"
 
     members = Hyperparameter[list[str] | None](None, list)
     member_hyperparameters = Hyperparameter[dict[str, dict[str, Any]] | None](None, dict)
-    weights = Hyperparameter[dict[str, float] | None](None, dict)
+    weights = Hyperparameter[dict[str, list[float]] | None](None, dict)
+    history_range = Hyperparameter[list[int] | None](None, list)
     omitted_members = Hyperparameter[dict[str, str] | None](None, dict)
 
-    # `None` leaves each member its own value.
+    # A value other than the default applies to each member that has the hyperparameter.
     embedding_dim = Hyperparameter[int | None](None, int, minimum=1)
     num_layers = Hyperparameter[int | None](None, int, minimum=1)
     learning_rate = Hyperparameter[float | None](None, float, above=0)
@@ -50,18 +75,44 @@ class Ensemble(RecommendationModel[EnsembleEncoding]):
     batch_size = Hyperparameter[int | None](None, int, minimum=1)
     num_negatives = Hyperparameter[int | None](None, int, minimum=1)
 
+    device_marker: Tensor
+
     def __init__(self, sizes: GraphSizes, **hyperparameters: Any) -> None:
         super().__init__(sizes, **hyperparameters)
-        for name in [*(self.members or ()), *(self.member_hyperparameters or ())]:
-            if name not in MEMBERS:
-                raise InputError(describe_unknown_name("ensemble member", str(name), MEMBERS))
         self.member_models = torch.nn.ModuleDict()
+        # It follows `to(device)`, which tells `restore_state` where to put the members.
+        self.register_buffer("device_marker", torch.zeros(0), persistent=False)
+        for name in [*(self.members or ()), *(self.member_hyperparameters or ())]:
+            if str(name) not in MEMBERS:
+                raise InputError(describe_unknown_name("ensemble member", str(name), MEMBERS))
+            self._resolve_member_hyperparameters(name)
+        if self.weights is not None:
+            self._validate_weights(self.weights)
+
+    def _validate_weights(self, weights: Mapping[str, Any]) -> None:
+        def is_pair(value: Any) -> bool:
+            is_sequence = isinstance(value, list | tuple) and len(value) == 2
+            return is_sequence and all(isinstance(x, Real) and math.isfinite(x) for x in value)
+
+        if self.members is None or not is_pair(self.history_range):
+            raise InputError("weights requires members and history_range=[short, long].")
+        terms = [*ITEM_TERMS, *self.members]
+        if set(weights) != set(terms) or not all(map(is_pair, weights.values())):
+            raise InputError(
+                f"weights must give two numbers for each of {', '.join(terms)}, got {weights}. "
+                "Set weights to None to fit them."
+            )
+
+    def _get_own_hyperparameters(self, name: str) -> dict[str, Any]:
+        values = (self.member_hyperparameters or {}).get(name, {})
+        if not isinstance(values, dict):
+            raise InputError(f"member_hyperparameters[{name!r}] must be a dict, got {values!r}.")
+        return values
 
     def _resolve_member_hyperparameters(self, name: str) -> dict[str, Any]:
         member = MEMBERS[name]
-        own_values = (self.member_hyperparameters or {}).get(name, {})
         values = member.model_class.complete_hyperparameters(
-            {**member.hyperparameters, **own_values}
+            member.get_hyperparameters(self.sizes) | self._get_own_hyperparameters(name)
         )
         defaults = self.complete_hyperparameters({})
         for key in SHARED_HYPERPARAMETERS:
@@ -75,53 +126,120 @@ class Ensemble(RecommendationModel[EnsembleEncoding]):
     def fit_members(
         self, graph: CollaborativeGraph, trainer: Trainer, validation: EvaluationSet | None
     ) -> None:
-        omitted, resolved = dict(self.omitted_members or {}), {}
-        for name in MEMBERS if self.members is None else self.members:
-            values = self._resolve_member_hyperparameters(name)
-            reason = find_omission_reason(MEMBERS[name], values, graph)
-            if trainer.is_interrupted:
-                omitted[name] = "the fit was interrupted"
-            elif reason and self.members is None:
+        omitted = dict(self.omitted_members or {})
+        resolved = {}
+        for name in MEMBERS if self.members is None else dict.fromkeys(self.members):
+            member, values = MEMBERS[name], self._resolve_member_hyperparameters(name)
+            reason = member.find_omission_reason(values, graph) if self.members is None else None
+            reason = "the fit was interrupted" if trainer.is_interrupted else reason
+            if reason := broadcast_from_writer(reason, trainer.shard):
                 omitted[name] = reason
-            else:
-                if validation is None and name not in (self.member_hyperparameters or {}):
-                    values["max_epochs"] = min(values["max_epochs"], MAX_EPOCHS_WITHOUT_VALIDATION)
-                fit = trainer.fit_model(MEMBERS[name].model_class, values, graph, validation)
-                self.member_models[name], resolved[name] = fit.model, fit.refit_hyperparameters
-        self.members, self.member_hyperparameters = list(resolved), resolved
-        self.omitted_members = omitted
+                continue
+            if not validation and "max_epochs" not in self._get_own_hyperparameters(name):
+                values["max_epochs"] = min(values["max_epochs"], MAX_EPOCHS_WITHOUT_VALIDATION)
+            fit = trainer.fit_model(member.model_class, values, graph, validation or None)
+            self.member_models[name], resolved[name] = fit.model, fit.refit_hyperparameters
+            omitted.pop(name, None)
+
         if self.weights is None:
-            prior = torch.tensor([0.0, *(MEMBERS[name].prior_weight for name in resolved)])
-            weights = prior
-            if validation:
-                with torch.no_grad():
-                    compute_terms = partial(self._compute_terms, self.encode_graph(graph))
-                sample = validation.early_stopping_sample
-                table = CandidateTable.from_validation(compute_terms, prior, sample)
-                weights = fit_weights(table, prior, torch.ones_like(prior, dtype=torch.bool))
-            self.weights = dict(zip(["popularity", *resolved], weights.tolist(), strict=True))
+            self.weights, self.history_range = broadcast_from_writer(
+                self._select_weights(graph, validation), trainer.shard
+            )
+        weights = self.weights or {}
+        for name in resolved.keys() - weights.keys():
+            del self.member_models[name]
+            omitted[name] = "it did not lower the validation loss"
+        self.members = list(self.member_models)
+        self.member_hyperparameters = {name: resolved[name] for name in self.member_models}
+        self.weights = {term: weights[term] for term in (*ITEM_TERMS, *self.member_models)}
+        self.omitted_members = dict(sorted(omitted.items()))
+
+    def _select_weights(
+        self, graph: CollaborativeGraph, validation: EvaluationSet | None
+    ) -> tuple[dict[str, list[float]], list[int]]:
+        """Return `weights`, without the members that are not useful, and `history_range`."""
+        prior = dict.fromkeys(ITEM_TERMS, 0.0)
+        prior |= {name: MEMBERS[name].prior_weight for name in self.member_models}
+        if not validation:
+            if validation is not None:
+                warnings.warn(
+                    "No user has enough rows for a validation part, so ensemble keeps its prior "
+                    f"weights and trains for at most {MAX_EPOCHS_WITHOUT_VALIDATION} epochs.",
+                    DataWarning,
+                    stacklevel=2,
+                )
+            return {term: [weight, weight] for term, weight in prior.items()}, [1, 1]
+        history_range = compute_history_range(validation)
+        with torch.no_grad():
+            compute_terms = partial(self.compute_terms, self.encode_graph(graph))
+        prior_weights = list(prior.values())
+        table = CandidateTable.from_validation(
+            compute_terms, prior_weights, history_range, select_users(validation)
+        )
+        weights, removed = fit_weights(table, prior_weights, len(ITEM_TERMS), self.members is None)
+        pairs = enumerate(zip(prior, weights.T.round(4).tolist(), strict=True))
+        return dict(pair for index, pair in pairs if index not in removed), history_range
 
     def restore_state(self, state: Mapping[str, Tensor]) -> None:
         for name in self.members or ():
             values = self._resolve_member_hyperparameters(name)
             self.member_models[name] = MEMBERS[name].model_class(self.sizes, **values)
+        self.member_models.to(self.device_marker.device)
         super().restore_state(state)
 
     def encode_graph(self, graph: CollaborativeGraph) -> EnsembleEncoding:
-        models = self._get_models()
-        return EnsembleEncoding(graph, {n: m.eval().encode_graph(graph) for n, m in models.items()})
+        popularity = graph.item_popularity
+        item_terms = torch.stack([popularity.log1p(), (popularity == 0).float()])
+        encodings = {name: m.eval().encode_graph(graph) for name, m in self._get_models().items()}
+        return EnsembleEncoding(graph, item_terms, encodings)
 
-    def _compute_terms(self, encoding: EnsembleEncoding, queries: UserQueries) -> list[Tensor]:
-        terms = [encoding.graph.item_popularity.log1p().repeat(len(queries), 1)]
+    def compute_terms(self, encoding: EnsembleEncoding, queries: UserQueries) -> Iterator[Tensor]:
+        """Yield the [num_queries, num_items] values of `ITEM_TERMS`, then of each member."""
+        for term in encoding.item_terms:
+            yield term.expand(len(queries), -1)
         for name, model in self._get_models().items():
             scores = model.score_items(encoding.member_encodings[name], queries)
-            terms.append(MEMBERS[name].transform_scores(scores))
-        return terms
+            yield MEMBERS[name].transform_scores(scores)
+
+    def _compute_query_weights(self, queries: UserQueries) -> Tensor:
+        """Return the [num_queries, num_terms] weights."""
+        if self.weights is None or self.history_range is None:
+            raise InputError("The ensemble has no weights. Fit it with Trainer.fit_model.")
+        mix = compute_history_mix(queries.history_length, self.history_range)
+        pairs = [self.weights[term] for term in (*ITEM_TERMS, *self.member_models)]
+        return mix @ mix.new_tensor(pairs).t()
 
     def score_items(self, encoding: EnsembleEncoding, queries: UserQueries) -> Tensor:
-        weights = self.weights or {}
-        scores, *terms = self._compute_terms(encoding, queries)
-        scores *= weights["popularity"]
-        for name, term in zip(self.member_models, terms, strict=True):
-            scores.add_(term, alpha=weights[name])
+        weights = self._compute_query_weights(queries)
+        scores = weights.new_zeros(len(queries), self.sizes.num_items)
+        for term, weight in zip(self.compute_terms(encoding, queries), weights.t(), strict=True):
+            scores.addcmul_(term, weight.unsqueeze(1))
         return scores
+
+    def create_path_finder(self, encoding: EnsembleEncoding) -> PathFinder:
+        """Each member's paths are scaled like that member's score."""
+        models, encodings = self._get_models(), encoding.member_encodings
+        finders = {
+            name: model.create_path_finder(encodings[name])
+            for name, model in models.items()
+            if isinstance(model, ExplainableModel)
+        }
+
+        def find_paths(query: UserQueries, item_index: int, count: int) -> list[ScoredPath]:
+            paths = []
+            weights = self._compute_query_weights(query)[0, len(ITEM_TERMS) :].tolist()
+            for (name, model), weight in zip(models.items(), weights, strict=True):
+                if (finder := finders.get(name)) is None:
+                    continue
+                if MEMBERS[name].log_offset is not None:
+                    score = model.score_items(encodings[name], query)[0, item_index]
+                    weight *= float(
+                        MEMBERS[name].transform_scores(score.clone()) / score.clamp(min=1e-30)
+                    )
+                paths += [
+                    path._replace(contribution=weight * path.contribution)
+                    for path in finder(query, item_index, count)
+                ]
+            return paths
+
+        return find_paths

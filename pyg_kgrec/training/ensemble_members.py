@@ -1,11 +1,12 @@
-"""The members of `Ensemble`: their models, default hyperparameters, terms and cost limits."""
+"""The members of `Ensemble`: their models, hyperparameters, prior weights and cost limits."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
+from pyg_kgrec.data.flatten import GraphSizes
 from pyg_kgrec.data.splits import EvaluationProtocol
 from pyg_kgrec.nn.collaborative import CollaborativeGraph
 from pyg_kgrec.nn.models.ease import EASE
@@ -15,8 +16,6 @@ from pyg_kgrec.nn.models.lightpath import LightPath
 from pyg_kgrec.registry import ModelClass
 from pyg_kgrec.training.devices import get_available_memory_bytes
 
-MAX_EASE_ITEMS = 10_000
-
 
 @dataclass(frozen=True)
 class Member:
@@ -25,14 +24,16 @@ class Member:
     Attributes:
         model_class: The model.
         prior_weight: Its weight without validation rows, towards which a fitted weight shrinks.
-        hyperparameters: Values that replace the model's defaults.
-        log_offset: If set, scores enter the blend as `log1p(relu(score) / log_offset)`.
+        get_hyperparameters: Returns the values that replace the model's defaults.
+        log_offset: If set, a score enters the blend as `log1p(relu(score) / log_offset)`.
+        max_user_edge_product: It is omitted beyond this `num_users * num_edges`.
     """
 
     model_class: ModelClass
     prior_weight: float
-    hyperparameters: Mapping[str, Any] = field(default_factory=dict)
+    get_hyperparameters: Callable[[GraphSizes], dict[str, Any]] = lambda sizes: {}
     log_offset: float | None = None
+    max_user_edge_product: float | None = None
 
     def transform_scores(self, scores: Tensor) -> Tensor:
         """Convert the model's scores to logits, in place."""
@@ -40,25 +41,55 @@ class Member:
             return scores
         return scores.clamp_(min=0).div_(self.log_offset).add_(1).log_()
 
+    def find_omission_reason(
+        self, hyperparameters: Mapping[str, Any], graph: CollaborativeGraph
+    ) -> str | None:
+        """Return why the member is not fitted on `graph` with these complete hyperparameters."""
+        sizes, limit = graph.sizes, self.max_user_edge_product
+        has_new_items = not graph.flat.training_item_mask.all()
+        if (
+            has_new_items
+            and EvaluationProtocol.NEW_ITEMS not in self.model_class.supported_protocols
+        ):
+            return "it cannot score new items"
+        if limit is not None and sizes.num_users * sizes.num_edges > limit:
+            return f"it is too slow where num_users * num_edges exceeds {limit:.0e}"
+        required_bytes = self.model_class.estimate_memory_bytes(sizes, **hyperparameters)
+        if required_bytes > get_available_memory_bytes(graph.device):
+            return (
+                f"it needs an estimated {required_bytes / 2**30:,.1f} GiB, more than is available"
+            )
+        return None
+
+
+def _configure_ease(sizes: GraphSizes) -> dict[str, Any]:
+    # The solve is cubic in the items, so only enough interactions justify a large one.
+    return {"max_items": min(max(sizes.num_interactions // 20, 4000), 10_000)}
+
+
+def _configure_dot_product(sizes: GraphSizes) -> dict[str, Any]:
+    return {"early_stopping_epochs": 5}
+
+
+def _configure_cosine(sizes: GraphSizes) -> dict[str, Any]:
+    return {
+        "similarity": "cosine",
+        "user_table_scale": 0.0,
+        "num_layers": 4,
+        "learning_rate": 0.04,
+        "weight_decay_scale": 0.3,
+        "initial_std": 0.1,
+        "dropout": 0.2,
+        "popularity_weight": 0.85,
+        "early_stopping_epochs": 5,
+    }
+
 
 # In the order of fitting: the cheapest first, so that an interrupted fit has the most members.
 MEMBERS = {
-    "itemknn": Member(ItemKNN, 0.1, log_offset=0.03),
-    "ease": Member(EASE, 0.2, {"max_items": MAX_EASE_ITEMS}, log_offset=0.01),
-    "lightkg": Member(LightKG, 0.3, {"early_stopping_epochs": 5}),
-    "lightpath": Member(LightPath, 0.3),
+    "itemknn": Member(ItemKNN, 0.05, log_offset=0.03),
+    "ease": Member(EASE, 0.15, _configure_ease, log_offset=0.01),
+    "lightkg_dot": Member(LightKG, 0.3, _configure_dot_product),
+    "lightpath": Member(LightPath, 0.35, max_user_edge_product=1e12),
+    "lightkg_cosine": Member(LightKG, 0.35, _configure_cosine, max_user_edge_product=1e11),
 }
-
-
-def find_omission_reason(
-    member: Member, hyperparameters: Mapping[str, Any], graph: CollaborativeGraph
-) -> str | None:
-    """Return why `member` cannot be fitted on `graph` with these complete hyperparameters."""
-    model_class = member.model_class
-    has_new_items = not graph.flat.training_item_mask.all()
-    if has_new_items and EvaluationProtocol.NEW_ITEMS not in model_class.supported_protocols:
-        return "it cannot score new items"
-    required_bytes = model_class.estimate_memory_bytes(graph.sizes, **hyperparameters)
-    if required_bytes > get_available_memory_bytes(graph.device):
-        return f"it needs an estimated {required_bytes / 2**30:,.1f} GiB, more than is available"
-    return None

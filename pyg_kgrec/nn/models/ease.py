@@ -40,8 +40,8 @@ class EASE(ItemItemModel):
 
     def __init__(self, sizes: GraphSizes, **hyperparameters: Any) -> None:
         super().__init__(sizes, **hyperparameters)
-        self.register_buffer("item_index", torch.zeros(0, dtype=torch.long))
-        self.register_buffer("weight", torch.zeros(0, 0))
+        self.register_buffer("item_index", torch.zeros(1, dtype=torch.long))
+        self.register_buffer("weight", torch.zeros(1, 1))
 
     @classmethod
     def estimate_memory_bytes(cls, sizes: GraphSizes, **hyperparameters: Any) -> int:
@@ -67,7 +67,7 @@ class EASE(ItemItemModel):
 
     def fit_weights(self, graph: CollaborativeGraph) -> None:
         popularity = graph.item_popularity
-        count = min(int(popularity.count_nonzero()), self.max_items or popularity.numel())
+        count = min(max(int(popularity.count_nonzero()), 1), self.max_items or popularity.numel())
         item_index = popularity.argsort(descending=True, stable=True)[:count].sort().values
         gram = torch.empty(count, count, device=graph.device)
         for rows, block in self.iterate_cooccurrences(graph, item_index):
@@ -88,13 +88,19 @@ class EASE(ItemItemModel):
         self.item_index = item_index
         self.weight = precision.div_(-precision.diagonal()).fill_diagonal_(0).contiguous()
 
+    def _find_positions(self, item_index: Tensor) -> tuple[Tensor, Tensor]:
+        """Return each item's row of `weight`, and 1.0 if the solve covered the item, else 0.0."""
+        position = torch.searchsorted(self.item_index, item_index.contiguous())
+        position.clamp_(max=len(self.item_index) - 1)
+        return position, (self.item_index[position] == item_index).to(self.weight.dtype)
+
     def sum_history_weights(self, queries: UserQueries) -> Tensor:
-        count = self.item_index.numel()
-        scores = self.weight.new_zeros(len(queries), self.sizes.num_items)
-        if count == 0:
-            return scores
-        history = queries.history_item_index
-        position = torch.searchsorted(self.item_index, history.contiguous()).clamp_(max=count - 1)
-        is_solved = (self.item_index[position] == history).to(self.weight.dtype)
+        position, is_solved = self._find_positions(queries.history_item_index)
         total = sum_rows(queries.history_pointer, position, is_solved, self.weight)
+        scores = total.new_zeros(len(queries), self.sizes.num_items)
         return scores.scatter_(1, self.item_index.expand_as(total), total)
+
+    def get_item_weights(self, source_index: Tensor, target_index: int) -> Tensor:
+        rows, is_solved = self._find_positions(source_index)
+        column, is_target_solved = self._find_positions(source_index.new_tensor([target_index]))
+        return self.weight[rows, column] * is_solved * is_target_solved

@@ -16,6 +16,7 @@ from pyg_kgrec.data.splits import EvaluationProtocol
 from pyg_kgrec.nn.collaborative import CollaborativeGraph, UserQueries
 from pyg_kgrec.nn.hyperparameters import Hyperparameter
 from pyg_kgrec.nn.models.base import GraphEncoding, RecommendationModel, Shard
+from pyg_kgrec.nn.paths import SIMILARITY_RELATION, PathFinder, ScoredPath
 
 if TYPE_CHECKING:
     from pyg_kgrec.training.evaluation import EvaluationSet
@@ -26,7 +27,7 @@ TIE_BREAK_WEIGHT = 1e-9  # Of log popularity. It orders the items that the histo
 
 
 class ItemItemModel(RecommendationModel[GraphEncoding]):
-    """A subclass implements `fit_weights` and `sum_history_weights`.
+    """A subclass computes the weights in `fit_weights`, and stores them in its own format.
 
     Attributes:
         selection_grids: The candidates of each hyperparameter that is selected on validation when
@@ -55,6 +56,10 @@ class ItemItemModel(RecommendationModel[GraphEncoding]):
     @abstractmethod
     def sum_history_weights(self, queries: UserQueries) -> Tensor:
         """Return the [num_queries, num_items] sums of the weight rows of each history."""
+
+    @abstractmethod
+    def get_item_weights(self, source_index: Tensor, target_index: int) -> Tensor:
+        """Return the weight of each item of `source_index` on one scored item."""
 
     def prepare_state(self, graph: CollaborativeGraph, generator: torch.Generator) -> None:
         self.fit_weights(graph)
@@ -97,6 +102,22 @@ class ItemItemModel(RecommendationModel[GraphEncoding]):
     def score_items(self, encoding: GraphEncoding, queries: UserQueries) -> Tensor:
         prior = TIE_BREAK_WEIGHT * encoding.graph.item_popularity.log1p()
         return self.sum_history_weights(queries).add_(prior)
+
+    def create_path_finder(self, encoding: GraphEncoding) -> PathFinder:
+        """A history item contributes its weight on the scored item."""
+        offset = self.sizes.num_users
+
+        def find_paths(query: UserQueries, item_index: int, count: int) -> list[ScoredPath]:
+            history = query.history_item_index
+            weights, order = self.get_item_weights(history, item_index).topk(
+                min(count, len(history))
+            )
+            return [
+                ScoredPath((offset + source, offset + item_index), (0, SIMILARITY_RELATION), weight)
+                for source, weight in zip(history[order].tolist(), weights.tolist(), strict=True)
+            ]
+
+        return find_paths
 
     def iterate_cooccurrences(
         self, graph: CollaborativeGraph, item_index: Tensor

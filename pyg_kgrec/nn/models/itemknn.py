@@ -90,3 +90,7 @@ class ItemKNN(ItemItemModel):
             weight = self.neighbor_weight.index_select(0, items)
             scores.scatter_add_(0, position.flatten(), weight.flatten())
         return scores.view(len(queries), num_items)
+
+    def get_item_weights(self, source_index: Tensor, target_index: int) -> Tensor:
+        is_target = self.neighbor_index[source_index] == target_index
+        return (self.neighbor_weight[source_index] * is_target).sum(1)

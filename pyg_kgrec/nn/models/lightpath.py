@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -15,13 +15,18 @@ from pyg_kgrec.data.splits import EvaluationProtocol
 from pyg_kgrec.nn.collaborative import CollaborativeGraph, UserQueries
 from pyg_kgrec.nn.hyperparameters import Hyperparameter
 from pyg_kgrec.nn.models.base import Batch, GraphEncoding, RecommendationModel, Shard, TrainingPhase
-from pyg_kgrec.nn.models.lightpath_graph import PathGraph, get_path_graph
+from pyg_kgrec.nn.models.lightpath_graph import (
+    LayeredPathSearch,
+    PathGraph,
+    compute_prior_features,
+    get_path_graph,
+)
 from pyg_kgrec.nn.objectives.masked_softmax import EXCLUDED_LOGIT
+from pyg_kgrec.nn.paths import PathFinder, ScoredPath
 from pyg_kgrec.nn.sparse import SparseMatrix
 
 CHUNK_QUERIES = {"cpu": 64, "cuda": 512}
 INITIAL_SCALE = 30.0
-NEIGHBOR_SHRINKAGE = 3.0
 # The exponents and the prior multiply logarithms, so they take smaller steps than the weights.
 COEFFICIENT_STEP = 0.2
 
@@ -36,7 +41,7 @@ class PathEncoding(GraphEncoding):
 
 
 class LightPath(RecommendationModel[PathEncoding]):
-    """Propagates a history along typed edges. It has no parameter per node; see docs/ensemble.md."""
+    """Propagates a history along typed edges, with no parameter per node. See docs/ensemble.md."""
 
     supported_protocols = frozenset(EvaluationProtocol)
     new_user_method = "propagated from the history"
@@ -105,82 +110,68 @@ class LightPath(RecommendationModel[PathEncoding]):
             edge_weight = edge_weight * (-target_term).exp().index_select(0, layer.target_pair)
             edge_weight = edge_weight * edge_mask.index_select(0, layer.edge)
             matrices.append(SparseMatrix(layer.pattern, edge_weight))
-        item_bias = self._compute_item_bias(graph, path_graph, log_degree)
-        return PathEncoding(graph, path_graph, matrices, item_bias)
-
-    def _compute_item_bias(
-        self, graph: CollaborativeGraph, path_graph: PathGraph, log_degree: Tensor
-    ) -> Tensor:
-        """Return a linear function of each item's popularity, triples and neighbours' popularity."""
-        sizes, popularity = graph.sizes, graph.item_popularity
-        items = sizes.get_node_slice("item")
-        log_popularity = popularity.log1p()
-        is_counted = popularity.new_zeros(sizes.num_nodes)
-        is_counted[items] = graph.flat.training_item_mask
-        deviation = torch.zeros_like(is_counted)
-        deviation[items] = log_popularity - log_popularity.sum() / is_counted.sum()
-        deviation *= is_counted
-
-        # Per triple and direction: the mean deviation of the other items at the triple's far end.
-        pair, far_pair = path_graph.edge_pair.view(2, -1)[:, sizes.num_interactions :]
-        pair, far_pair = torch.cat([pair, far_pair]), torch.cat([far_pair, pair])
-        node = path_graph.pair_node.index_select(0, pair)
-        zeros = torch.zeros_like(log_degree)
-
-        def sum_siblings(values: Tensor) -> Tensor:
-            own = values.index_select(0, node)
-            return zeros.scatter_add(0, far_pair, own).index_select(0, far_pair) - own
-
-        sibling_mean = sum_siblings(deviation) / (sum_siblings(is_counted) + NEIGHBOR_SHRINKAGE)
-        is_kg_pair = (path_graph.pair_relation % sizes.num_relations != 0).float()
-        pair_sibling_mean = zeros.scatter_add(0, pair, sibling_mean) / log_degree.exp()
-        pair_features = torch.stack([is_kg_pair, is_kg_pair * log_degree, pair_sibling_mean], dim=1)
-        pair_coefficients = self.item_relation_coefficients.index_select(
-            0, path_graph.pair_relation
+        item_features, pair_features = compute_prior_features(graph, path_graph, log_degree)
+        pair_weight = self.item_relation_coefficients.index_select(0, path_graph.pair_relation)
+        node_bias = weight.new_zeros(graph.sizes.num_nodes).scatter_add(
+            0, path_graph.pair_node, (pair_features * pair_weight).sum(1)
         )
-        node_zeros = torch.zeros_like(deviation)
-        pair_bias = (pair_features * pair_coefficients).sum(1)
-        relation_bias = node_zeros.scatter_add(0, path_graph.pair_node, pair_bias)[items]
-
-        kg_degree = node_zeros.scatter_add(0, node, torch.ones_like(sibling_mean))[items]
-        features = [
-            log_popularity,
-            (popularity == 0).float(),
-            (popularity == 1).float(),
-            kg_degree.log1p(),
-            node_zeros.scatter_add(0, node, sibling_mean)[items] / kg_degree.clamp(min=1),
-        ]
-        learned = torch.stack(features, dim=1) @ self.item_coefficients + relation_bias
-        return 0.5 * log_popularity + COEFFICIENT_STEP * learned
+        offset = (
+            item_features @ self.item_coefficients + node_bias[graph.sizes.get_node_slice("item")]
+        )
+        item_bias = 0.5 * graph.item_popularity.log1p() + COEFFICIENT_STEP * offset
+        return PathEncoding(graph, path_graph, matrices, item_bias)
 
     def compute_history_weight(self, history_length: Tensor) -> Tensor:
         """Return the value that each item of a history starts with."""
         return history_length.clamp(min=1) ** -(0.5 + COEFFICIENT_STEP * self.history_exponent)
 
+    def _propagate(
+        self, encoding: PathEncoding, history: Tensor
+    ) -> Iterator[tuple[tuple[int, int], Tensor]]:
+        """Yield each term's (layer, ends in a triple) index and [num_items, num_queries] values."""
+        x = history
+        for index, layer in enumerate(encoding.path_graph.layers):
+            *item_blocks, x = (encoding.matrices[index] @ x).split(layer.block_sizes)
+            terms = {(index, kind): block for kind, block in enumerate(item_blocks) if len(block)}
+            yield from terms.items()
+            if terms and index + 1 < len(encoding.matrices):
+                x = torch.cat([reduce(torch.add, terms.values()), x])
+
     def _score_histories(self, encoding: PathEncoding, history: Tensor) -> Tensor:
         """Map binary [num_items, num_queries] histories to scores of the same shape."""
-        # Propagation is linear, so the history weight joins the scale and `x` needs no gradient.
+        # Propagation is linear, so the history weight joins the scale: `history` needs no gradient.
         history_weight = self.compute_history_weight(history.sum(0))
-        x, scores = history, encoding.item_bias.unsqueeze(1).expand_as(history)
-        for index, layer in enumerate(encoding.path_graph.layers):
-            *item_blocks, others = (encoding.matrices[index] @ x).split(layer.block_sizes)
-            for term, block in enumerate(item_blocks):
-                if block.numel():
-                    scale = self.log_scale[index, term].exp() * history_weight
-                    scores = _AddLogTerm.apply(scores, block, scale, self.term_weight[index, term])
-            item_blocks = [block for block in item_blocks if block.numel()]
-            x = others
-            if item_blocks and index + 1 < len(encoding.matrices):
-                x = torch.cat([sum(item_blocks[1:], item_blocks[0]), others])
+        scores = encoding.item_bias.unsqueeze(1).expand_as(history)
+        for term, values in self._propagate(encoding, history):
+            scale = self.log_scale[term].exp() * history_weight
+            scores = _AddLogTerm.apply(scores, values, scale, self.term_weight[term])
         return scores
+
+    def _expand_histories(self, queries: UserQueries) -> Tensor:
+        history = self.log_scale.new_zeros(self.sizes.num_items, len(queries))
+        history[queries.history_item_index, queries.history_row] = 1
+        return history
+
+    def create_path_finder(self, encoding: PathEncoding) -> PathFinder:
+        """Each term of a score is divided among its paths, in proportion to their weights."""
+        search = LayeredPathSearch(encoding.graph, encoding.path_graph, encoding.matrices)
+
+        def find_paths(query: UserQueries, item_index: int, count: int) -> list[ScoredPath]:
+            history = self._expand_histories(query)
+            scales = self.log_scale.exp() * self.compute_history_weight(history.sum())
+            rates = torch.zeros_like(scales)
+            for term, values in self._propagate(encoding, history):
+                if (value := values[item_index, 0]) > 0:
+                    rates[term] = self.term_weight[term] * (scales[term] * value).log1p() / value
+            return search.find_paths(query.history_item_index, item_index, rates.cpu(), count)
+
+        return torch.no_grad()(find_paths)
 
     def score_items(self, encoding: PathEncoding, queries: UserQueries) -> Tensor:
         scores = encoding.item_bias.new_empty(len(queries), self.sizes.num_items)
         chunk_size = CHUNK_QUERIES.get(scores.device.type, CHUNK_QUERIES["cpu"])
         for start in range(0, len(queries), chunk_size):
-            chunk = queries.slice_queries(start, start + chunk_size)
-            history = scores.new_zeros(self.sizes.num_items, len(chunk))
-            history[chunk.history_item_index, chunk.history_row] = 1
+            history = self._expand_histories(queries.slice_queries(start, start + chunk_size))
             scores[start : start + chunk_size] = self._score_histories(encoding, history).t()
         return scores
 
