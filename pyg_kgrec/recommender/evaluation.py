@@ -1,7 +1,6 @@
-"""Turn a table of held-out rows in external ids into an `EvaluationSet`."""
+"""Evaluate a model on a table of held-out rows in external ids."""
 
-import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
@@ -9,13 +8,14 @@ import torch
 from torch import Tensor
 
 from pyg_kgrec.data.loading import build_dataset
-from pyg_kgrec.data.schema import INTERACTION_EDGE_TYPE, contains_sorted, encode_pairs
-from pyg_kgrec.errors import DataWarning, InputError
+from pyg_kgrec.data.schema import contains_sorted, encode_pairs, merge_interactions
+from pyg_kgrec.errors import InputError
 from pyg_kgrec.nn.collaborative import UserQueries
-from pyg_kgrec.recommender.queries import HistoryTable
+from pyg_kgrec.recommender.queries import HistoryTable, warn_caller
+from pyg_kgrec.recommender.scoring import Scorer
 from pyg_kgrec.recommender.vocabulary import Vocabulary
 from pyg_kgrec.training.evaluation import EvaluationSet
-from pyg_kgrec.training.ranking import validate_top_k
+from pyg_kgrec.training.ranking import rank_items, validate_top_k
 
 
 def parse_cutoffs(top_k: int | Iterable[int]) -> list[int]:
@@ -28,54 +28,61 @@ def parse_cutoffs(top_k: int | Iterable[int]) -> list[int]:
     return list(dict.fromkeys(map(int, cutoffs)))
 
 
-def create_evaluation_set(
+def evaluate_interactions(
     interactions: pd.DataFrame,
+    cutoffs: Sequence[int],
+    scorer: Scorer,
     vocabularies: Mapping[str, Vocabulary],
     training: HistoryTable,
     seen: HistoryTable,
-    device: torch.device,
-) -> EvaluationSet:
-    """Return the set of `interactions`, or raise `InputError` if the model has learned any row."""
+) -> dict[str, float]:
+    """Return the metrics, or raise `InputError` if a row is in the `training` histories."""
     data = build_dataset(interactions)
-    rows, users = torch.from_numpy(np.array(data[INTERACTION_EDGE_TYPE].edge_index)), data["user"]
-    items, item_ids = vocabularies["item"], data["item"].external_id
-    item_index = items.find_indices(item_ids)
-    if (item_index < 0).any():
-        message = f"interactions has {items.describe_unknown_ids(item_ids, item_index)}"
-        if (item_index < 0).all():
-            raise InputError(f"{message}, and no known one.")
-        warnings.warn(f"{message}; their rows are ignored.", DataWarning, stacklevel=3)
+    rows, items = merge_interactions(data), vocabularies["item"]
+    indices = []
+    for side, (node_type, outcome) in enumerate(
+        (("user", "served popular items"), ("item", "counted as misses"))
+    ):
+        used_index, rows[side] = rows[side].unique(return_inverse=True)
+        ids = data[node_type].external_id[used_index.numpy()]
+        indices.append(index := vocabularies[node_type].find_indices(ids))
+        if (index < 0).any():
+            message = f"interactions has {vocabularies[node_type].describe_unknown_ids(ids, index)}"
+            if (index < 0).all():
+                raise InputError(f"{message}, and no known one.")
+            warn_caller(f"{message}; {outcome}.")
+    user_index, item_index = indices
+    # Unknown items get indices past the catalogue, which no ranking contains.
+    num_columns = len(items) + len(item_index)
+    item_index = np.where(item_index < 0, np.arange(len(items), num_columns), item_index)
     rows[1] = torch.from_numpy(item_index)[rows[1]]
-    rows = rows[:, rows[1] >= 0]
-    distinct_users, rows[0] = rows[0].unique(return_inverse=True)
-    user_ids = users.external_id[distinct_users.numpy()]
-    user_index = vocabularies["user"].find_indices(user_ids)
-    if (user_index < 0).any():
-        unknown = vocabularies["user"].describe_unknown_ids(user_ids, user_index)
-        message = f"interactions has {unknown}; evaluated with popular items."
-        warnings.warn(message, DataWarning, stacklevel=3)
 
     queries = training.select_queries(user_index)
-    relevant = UserQueries.from_pairs(queries.user_index, rows.to(device), len(items))
-    relevant_keys = encode_pairs(_get_pairs(relevant), len(items))
+    relevant = UserQueries.from_pairs(queries.user_index, rows.to(scorer.graph.device), num_columns)
+    relevant_keys = encode_pairs(_get_pairs(relevant), num_columns)
 
-    def find_relevant(pairs: Tensor) -> Tensor:
-        return contains_sorted(relevant_keys, encode_pairs(pairs, len(items)))
+    def select_pairs(table: UserQueries, is_relevant: bool) -> Tensor:
+        pairs = _get_pairs(table)
+        is_found = contains_sorted(relevant_keys, encode_pairs(pairs, num_columns))
+        return pairs[:, is_found == is_relevant]
 
-    training_pairs = _get_pairs(queries)
-    overlap = training_pairs[:, find_relevant(training_pairs)]
-    if overlap.numel():
+    if (overlap := select_pairs(queries, is_relevant=True)).numel():
         position, item = overlap[:, 0].tolist()
+        user_id = vocabularies["user"].ids[user_index[position]].as_py()
         raise InputError(
             f"{overlap.size(1):,} of {rows.size(1):,} rows of interactions overlap the rows that "
-            f"the model was trained or refitted on, such as user {user_ids[position]!r} with item "
+            f"the model was trained or refitted on, such as user {user_id!r} with item "
             f"{items.ids[item].as_py()!r}. Pass later rows, read the held-out figures from "
             "metrics, or train with refit=False."
         )
-    seen_pairs = _get_pairs(seen.select_queries(user_index))
-    seen_pairs = seen_pairs[:, ~find_relevant(seen_pairs)]
-    excluded = UserQueries.from_pairs(queries.user_index, seen_pairs, len(items))
-    return EvaluationSet(queries.user_index, queries, excluded, relevant, len(items))
+    other_pairs = select_pairs(seen.select_queries(user_index), is_relevant=False)
+    excluded = UserQueries.from_pairs(queries.user_index, other_pairs, num_columns)
+    ranking = rank_items(scorer.score_items, queries, len(items), max(cutoffs), excluded)
+    is_candidate = torch.arange(num_columns) < len(items)
+    evaluation_set = EvaluationSet(
+        queries.user_index, queries, excluded, relevant, num_columns, is_candidate
+    )
+    return evaluation_set.evaluate_ranking(ranking.item_index, cutoffs).metrics
 
 
 def _get_pairs(queries: UserQueries) -> Tensor:

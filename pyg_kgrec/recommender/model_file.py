@@ -2,6 +2,7 @@
 
 import json
 import os
+import stat
 import tempfile
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -69,7 +70,11 @@ def save_recommender(recommender: Recommender, path: str | os.PathLike[str]) -> 
     metadata = {"format": FORMAT_NAME, "version": str(FORMAT_VERSION), "release": __version__}
     try:
         with write_atomically(path) as temporary_path:
+            # safetensors creates its file with mode 600, which a serving account cannot read.
+            temporary_path.touch()
+            mode = (path if path.exists() else temporary_path).stat().st_mode
             save_file(_separate_storages(tensors), temporary_path, metadata)
+            temporary_path.chmod(stat.S_IMODE(mode))
     except (OSError, SafetensorError) as error:
         raise OSError(f"Cannot write {path}: {error}. An existing file is intact.") from error
 

@@ -3,6 +3,7 @@
 import itertools
 import warnings
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -15,6 +16,11 @@ from pyg_kgrec.recommender.vocabulary import ExternalIds, Vocabulary, parse_ids
 type UserHistories = Mapping[str, ExternalIds] | Mapping[int, ExternalIds]
 
 UNKNOWN_USER_POLICIES = ("popular", "skip", "error")
+
+
+def warn_caller(message: str) -> None:
+    """Emit a `DataWarning` at the first frame outside this package."""
+    warnings.warn(message, DataWarning, skip_file_prefixes=(str(Path(__file__).parent),))
 
 
 class HistoryTable:
@@ -47,7 +53,7 @@ def resolve_users(
         return user_ids, indices
     outcome = "skipped" if unknown_users == "skip" else "served popular items"
     message = f"user_ids has {users.describe_unknown_ids(user_ids, indices)}; {outcome}."
-    warnings.warn(message, DataWarning, stacklevel=4)
+    warn_caller(message)
     if unknown_users == "popular":
         return user_ids, indices
     return list(itertools.compress(user_ids, indices >= 0)), indices[indices >= 0]
@@ -76,7 +82,7 @@ def resolve_histories(
             )
             raise InputError(f"The history of user {user_ids[position]!r} has only {unknown}.")
         message = f"Dropped from the history: {items.describe_unknown_ids(item_ids, pairs[1])}."
-        warnings.warn(message, DataWarning, stacklevel=4)
+        warn_caller(message)
     user_index = torch.full((len(user_ids),), -1, device=device)
     pair_tensor = torch.from_numpy(known_pairs).to(device)
     return user_ids, UserQueries.from_pairs(user_index, pair_tensor, len(items))
@@ -102,6 +108,6 @@ def create_candidate_mask(
             message = f"{parameter} has {items.describe_unknown_ids(ids, indices)}"
             if is_allowed and (indices < 0).all():
                 raise InputError(f"{message}, and no known one.")
-            warnings.warn(f"{message}; ignored.", DataWarning, stacklevel=4)
+            warn_caller(f"{message}; ignored.")
         mask[indices[indices >= 0]] = is_allowed
     return torch.from_numpy(mask).to(device)

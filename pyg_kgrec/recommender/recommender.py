@@ -16,7 +16,7 @@ from pyg_kgrec.errors import InputError, describe_unknown_name
 from pyg_kgrec.nn.collaborative import CollaborativeGraph, UserQueries
 from pyg_kgrec.nn.models.base import RecommendationModel
 from pyg_kgrec.nn.paths import merge_paths
-from pyg_kgrec.recommender.evaluation import create_evaluation_set, parse_cutoffs
+from pyg_kgrec.recommender.evaluation import evaluate_interactions, parse_cutoffs
 from pyg_kgrec.recommender.explanations import describe_paths
 from pyg_kgrec.recommender.queries import (
     UNKNOWN_USER_POLICIES,
@@ -29,7 +29,6 @@ from pyg_kgrec.recommender.queries import (
 from pyg_kgrec.recommender.scoring import Scorer
 from pyg_kgrec.recommender.vocabulary import ExternalIds, Vocabulary, parse_ids
 from pyg_kgrec.registry import get_model_name
-from pyg_kgrec.training.evaluation import evaluate_scores
 from pyg_kgrec.training.ranking import Ranking, rank_items, validate_top_k
 
 MAX_BATCH_ROWS = 2**18
@@ -262,10 +261,9 @@ class Recommender:
         """Return the metrics on `user_id` and `item_id` rows that the model was not trained on."""
         cutoffs = parse_cutoffs(top_k)
         histories = self._training_histories, self._seen_histories
-        evaluation_set = create_evaluation_set(
-            interactions, self.vocabularies, *histories, self.graph.device
+        return evaluate_interactions(
+            interactions, cutoffs, self._scorer, self.vocabularies, *histories
         )
-        return evaluate_scores(self._scorer.score_items, evaluation_set, cutoffs).metrics
 
     def explain_recommendation(
         self,

@@ -2,7 +2,6 @@
 
 import os
 import time
-import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -13,11 +12,12 @@ from torch_geometric.data import HeteroData
 
 from pyg_kgrec.data.schema import describe_dataset, validate_schema
 from pyg_kgrec.data.splits import FULL_TRAIN_RATIO, merge_splits, split_interactions
-from pyg_kgrec.errors import DataWarning
+from pyg_kgrec.errors import InputError
 from pyg_kgrec.nn.collaborative import CollaborativeGraph
 from pyg_kgrec.nn.models.popularity import Popularity
 from pyg_kgrec.recommender.evaluation import parse_cutoffs
 from pyg_kgrec.recommender.model_file import load_recommender
+from pyg_kgrec.recommender.queries import warn_caller
 from pyg_kgrec.recommender.recommender import Recommender
 from pyg_kgrec.recommender.warm_start import WarmStart, WarmStartTrainer, check_warm_start
 from pyg_kgrec.registry import DEFAULT_MODEL, ModelClass, resolve_model_class
@@ -93,6 +93,11 @@ def train_recommender(
     """
     validate_schema(data)
     cutoffs = parse_cutoffs(top_k)
+    if shares is not None and (protocol == "transductive" or len(shares) != 3):
+        raise InputError(
+            "shares (--shares) must be three numbers, under protocol new-users or new-items, "
+            f"got {shares} under {protocol}."
+        )
     device = resolve_device(device)
     if warm_start is not None and not isinstance(warm_start, Recommender):
         warm_start = load_recommender(warm_start, model, device=device)
@@ -139,7 +144,7 @@ def train_recommender(
             recommender = _refit_model(recommender, experiment, merged, trainer)
     if result["is_interrupted"]:
         message = "Training was interrupted. The model is the best one so far, without a refit."
-        warnings.warn(message, DataWarning, stacklevel=2)
+        warn_caller(message)
     return recommender
 
 

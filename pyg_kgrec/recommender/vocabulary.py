@@ -6,6 +6,7 @@ from numbers import Integral, Real
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 from torch_geometric.data import HeteroData
@@ -73,7 +74,8 @@ class Vocabulary:
 def parse_ids(ids: ExternalIds, parameter: str) -> list[str]:
     """Return one id or an iterable of ids as strings. Integers are spelled as the readers do."""
     values: Any = ids.tolist() if hasattr(ids, "tolist") else ids
-    if isinstance(values, str | bytes) or not isinstance(values, Iterable):
+    # Iterating over a DataFrame would yield its column names.
+    if isinstance(values, str | bytes | pd.DataFrame) or not isinstance(values, Iterable):
         values = [values]
     return [value if isinstance(value, str) else _format_id(value, parameter) for value in values]
 

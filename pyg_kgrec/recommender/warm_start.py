@@ -1,7 +1,6 @@
 """Initialise a model from an earlier one, and keep that model's rows out of the evaluation."""
 
 import copy
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Self
@@ -21,9 +20,10 @@ from pyg_kgrec.data.schema import (
     sort_distinct_keys,
 )
 from pyg_kgrec.data.splits import FULL_TRAIN_RATIO, EvaluationProtocol
-from pyg_kgrec.errors import DataWarning, InputError
+from pyg_kgrec.errors import InputError
 from pyg_kgrec.nn.collaborative import CollaborativeGraph
 from pyg_kgrec.nn.models.base import RecommendationModel
+from pyg_kgrec.recommender.queries import warn_caller
 from pyg_kgrec.recommender.recommender import Recommender
 from pyg_kgrec.registry import ModelClass, get_model_name
 from pyg_kgrec.training.evaluation import EvaluationSet
@@ -62,8 +62,9 @@ class WarmStart:
             raise InputError("warm_start and data have no item id in common.")
 
     def get_hyperparameters(self) -> dict[str, Any]:
-        """Return the earlier hyperparameters, from before its refit fixed the epoch count."""
-        values = self.earlier.result["hyperparameters"]
+        """Return the earlier hyperparameters, without the epoch counts that it selected."""
+        values = self.earlier.hyperparameters
+        values = {name: _remove_epoch_limits(value) for name, value in values.items()}
         return values | {"early_stopping_epochs": EARLY_STOPPING_EPOCHS}
 
     def exclude_learned_rows(self, split: HeteroData) -> tuple[HeteroData, dict[str, Any]]:
@@ -82,11 +83,9 @@ class WarmStart:
                 split[INTERACTION_EDGE_TYPE][key] = decode_pairs(keys, num_items)
         counts = torch.bincount(part_index, minlength=3).tolist()
         if is_redrawn and counts[2] == 0:
-            warnings.warn(
+            warn_caller(
                 f"warm_start has learned from {int(is_learned.sum()):,} of {sum(sizes):,} rows. "
-                "Too few others remain to hold out, so this run has no metrics.",
-                DataWarning,
-                stacklevel=3,
+                "Too few others remain to hold out, so this run has no metrics."
             )
         return split, {
             "num_learned_interactions": int(is_learned.sum()),
@@ -153,6 +152,13 @@ class WarmStart:
         index_by_name = {name: index for index, name in enumerate(names)}
         indices = [index_by_name.get(name) or -1 for name in graph.flat.relation_names[1:]]
         return torch.tensor([0, *indices]), len(names)
+
+
+def _remove_epoch_limits(value: Any) -> Any:
+    """Remove `max_epochs` from nested hyperparameters, where it is a member's selected count."""
+    if not isinstance(value, dict):
+        return value
+    return {key: _remove_epoch_limits(item) for key, item in value.items() if key != "max_epochs"}
 
 
 def _redraw_parts(user_index: Tensor, part_index: Tensor, is_learned: Tensor) -> Tensor:
