@@ -1,12 +1,12 @@
-"""The kernel of `SimpleRecConv`: a transform per (node, relation) pair, and a vector gate per edge."""
+"""The kernel of `SimpleRecConv`: a transform per (node, relation) pair, a gate per edge."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
+from pyg_kgrec.nn.conv.cache import cache_per_graph
 from pyg_kgrec.nn.graph import EdgeStructure, RelationPairs
 from pyg_kgrec.nn.sparse import SparsePattern, cached_tensors, compute_pointer, sum_rows
 
@@ -120,15 +120,9 @@ class GateLayout:
         return total, slope_total, products
 
 
-_LAYOUTS: WeakKeyDictionary[EdgeStructure, GateLayout] = WeakKeyDictionary()
-
-
+@cache_per_graph
 def get_gate_layout(structure: EdgeStructure) -> GateLayout:
-    """Return the layout of `structure`, which is built once and lives as long as it does."""
-    if structure not in _LAYOUTS:
-        with torch.inference_mode(False):
-            _LAYOUTS[structure] = GateLayout(structure)
-    return _LAYOUTS[structure]
+    return GateLayout(structure)
 
 
 def aggregate_gated(

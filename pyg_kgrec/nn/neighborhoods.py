@@ -1,12 +1,12 @@
 """The graph that SimpleRec propagates over, and sampled neighbourhoods in it."""
 
-from weakref import WeakKeyDictionary
-
 import torch
 from torch import Tensor
 
 from pyg_kgrec.nn.collaborative import CollaborativeGraph
+from pyg_kgrec.nn.conv.cache import cache_per_graph
 from pyg_kgrec.nn.features.node_features import select_content_triples
+from pyg_kgrec.nn.features.spectral import find_neighbor_pairs
 from pyg_kgrec.nn.graph import RelationalGraph
 
 
@@ -27,7 +27,8 @@ class PropagationGraph:
         sizes = graph.sizes
         triples = select_content_triples(graph.flat) if use_kg else graph.triples[:, :0]
         num_rows = sizes.num_items + sizes.num_entities
-        is_kept = torch.bincount(triples[::2].flatten(), minlength=num_rows) >= min_entity_degree
+        degree = torch.bincount(find_neighbor_pairs(triples, num_rows)[0], minlength=num_rows)
+        is_kept = degree >= min_entity_degree
         is_kept[: sizes.num_items] = True
         triples = triples[:, is_kept[triples[::2]].all(0)]
         node_index = is_kept.cumsum(0) + (sizes.num_users - 1)
@@ -45,7 +46,7 @@ class PropagationGraph:
         )
 
     def compute_edge_mask(self, graph: CollaborativeGraph) -> Tensor:
-        """Return [num_edges] floats, 0 on both directions of each interaction that `graph` masks."""
+        """Return [num_edges] floats, 0 on both directions of each masked interaction."""
         weight = graph.interaction_weight
         return torch.cat([weight, weight.new_ones(self.num_triples)] * 2)
 
@@ -73,16 +74,9 @@ class PropagationGraph:
         return layers[::-1]
 
 
-_GRAPHS: WeakKeyDictionary[CollaborativeGraph, dict[tuple, PropagationGraph]] = WeakKeyDictionary()
-
-
+@cache_per_graph
 def get_propagation_graph(
     graph: CollaborativeGraph, use_kg: bool, use_relations: bool, min_entity_degree: int
 ) -> PropagationGraph:
-    """Return the `PropagationGraph` of `graph.unmasked`, which all fits on that graph share."""
-    options = (use_kg, use_relations, min_entity_degree)
-    graphs = _GRAPHS.setdefault(graph.unmasked, {})
-    if options not in graphs:
-        with torch.inference_mode(False):
-            graphs[options] = PropagationGraph(graph.unmasked, *options)
-    return graphs[options]
+    """Return the `PropagationGraph` of an unmasked graph, which all fits on that graph share."""
+    return PropagationGraph(graph, use_kg, use_relations, min_entity_degree)

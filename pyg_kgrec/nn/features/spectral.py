@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from pyg_kgrec.data.schema import decode_pairs, encode_pairs, sort_distinct_keys
 from pyg_kgrec.nn.collaborative import CollaborativeGraph
 from pyg_kgrec.nn.sparse import SparseMatrix, SparsePattern
 
@@ -14,7 +15,7 @@ DEGREE_OFFSET = 10.0
 
 
 def compute_singular_vectors(matrix: SparseMatrix, rank: int, generator: torch.Generator) -> Tensor:
-    """Return the leading `rank` right singular vectors as columns, zero beyond the matrix's rank."""
+    """Return the leading `rank` right singular vectors as columns, 0 beyond the matrix rank."""
     num_columns = matrix.pattern.shape[1]
     shape = (num_columns, min(rank + OVERSAMPLING, num_columns))
     basis = torch.randn(shape, generator=generator, device=generator.device)
@@ -58,6 +59,12 @@ def compute_item_factors(graph: CollaborativeGraph, basis: Tensor, num_iteration
     return F.normalize(factors)
 
 
+def find_neighbor_pairs(triples: Tensor, num_nodes: int) -> Tensor:
+    """Return the distinct [2, n] pairs of nodes that a triple joins, in both directions."""
+    edges = torch.cat([triples[::2], triples[::2].flip(0)], dim=1)
+    return decode_pairs(sort_distinct_keys(encode_pairs(edges, num_nodes)), num_nodes)
+
+
 def compute_kg_factors(
     triples: Tensor, num_nodes: int, num_items: int, rank: int, generator: torch.Generator
 ) -> Tensor:
@@ -70,7 +77,7 @@ def compute_kg_factors(
         rank: The number of columns.
         generator: Draws the initial subspace.
     """
-    edges = torch.cat([triples[::2], triples[::2].flip(0)], dim=1)
+    edges = find_neighbor_pairs(triples, num_nodes)
     items, neighbors = edges[:, edges[0] < num_items]
     # A neighbour of one item says nothing about similarity.
     is_shared = torch.bincount(neighbors, minlength=num_nodes)[neighbors] > 1

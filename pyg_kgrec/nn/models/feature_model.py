@@ -42,7 +42,7 @@ class FeatureModel(EmbeddingModel):
     kg_features = Hyperparameter("spectral", choices=("spectral", "complex", "none"))
     kg_feature_dim = Hyperparameter(64, minimum=1)
     num_factors = Hyperparameter(64, minimum=0)
-    factor_iterations = Hyperparameter(2, minimum=1, maximum=32)
+    factor_iterations = Hyperparameter(1, minimum=1, maximum=32)
     # The probability that a step hides whole items, without and with held-out items.
     item_step_share = Hyperparameter(0.1, minimum=0, maximum=1)
     new_item_step_share = Hyperparameter(1.0, minimum=0, maximum=1)

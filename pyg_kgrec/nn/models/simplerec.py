@@ -94,7 +94,8 @@ class SimpleRec(FeatureModel):
         self.autoencoder.resize_input(num_channels)
 
     def _get_propagation_graph(self, graph: CollaborativeGraph) -> PropagationGraph:
-        return get_propagation_graph(graph, self.use_kg, self.use_relations, self.min_entity_degree)
+        options = (self.use_kg, self.use_relations, self.min_entity_degree)
+        return get_propagation_graph(graph.unmasked, *options)
 
     def _encode_nodes(self, graph: CollaborativeGraph, rows: Tensor, num_users: int) -> Tensor:
         """Return layer 0 of `num_users` users, then of these feature rows."""
@@ -181,7 +182,7 @@ class SimpleRec(FeatureModel):
     def _sample_bpr_batches(
         self, graph: CollaborativeGraph, generator: torch.Generator
     ) -> Iterator[Batch]:
-        """Yield (users, [positive, negatives...] items, interaction mask, each layer's edges...)."""
+        """Yield (users, positive and negative items, interaction mask, *edges of each layer)."""
         sizes, propagation = self.sizes, self._get_propagation_graph(graph)
         fanouts = [self.num_neighbors] * self.num_layers
         for users, positives, negatives, target_rows in self.sample_pairs(graph, generator):
