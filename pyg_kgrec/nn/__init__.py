@@ -7,6 +7,7 @@ from pyg_kgrec.nn.conv.hetero_conv import HeteroKGConv
 from pyg_kgrec.nn.conv.kgat_conv import KGATConv
 from pyg_kgrec.nn.conv.kgin_conv import KGINConv
 from pyg_kgrec.nn.conv.lightkg_conv import LightKGConv
+from pyg_kgrec.nn.conv.simplerec_conv import SimpleRecConv
 from pyg_kgrec.nn.conv.transform import AddEdgeNormalization
 from pyg_kgrec.nn.graph import RelationalGraph
 from pyg_kgrec.nn.hyperparameters import Hyperparameter
@@ -21,7 +22,9 @@ from pyg_kgrec.nn.models.kgin import KGIN
 from pyg_kgrec.nn.models.lightgcn import LightGCN
 from pyg_kgrec.nn.models.lightkg import LightKG
 from pyg_kgrec.nn.models.lightpath import LightPath
+from pyg_kgrec.nn.models.pinsage import PinSAGE
 from pyg_kgrec.nn.models.popularity import Popularity
+from pyg_kgrec.nn.models.simplerec import SimpleRec
 
 __all__ = [
     "BPR",
@@ -43,10 +46,13 @@ __all__ = [
     "LightKG",
     "LightKGConv",
     "LightPath",
+    "PinSAGE",
     "Popularity",
     "RecommendationModel",
     "RelationalConv",
     "RelationalGraph",
+    "SimpleRec",
+    "SimpleRecConv",
     "TrainingPhase",
     "UserQueries",
 ]

@@ -72,7 +72,7 @@ def flatten_edges(
     edge_types: Sequence[EdgeType],
     device: torch.device,
 ) -> tuple[Tensor, Tensor]:
-    """Return `edge_index` over the concatenated node types, and `edge_type`, in dictionary order."""
+    """Return `edge_index` and `edge_type`, with nodes and edges in dictionary order."""
     offsets = dict(zip(node_counts, accumulate(node_counts.values(), initial=0), strict=False))
     relations = {edge_type: relation for relation, edge_type in enumerate(edge_types)}
     blocks = [torch.empty(2, 0, dtype=torch.long, device=device)]

@@ -32,7 +32,7 @@ class RelationalAttention(torch.nn.Module):
         torch.nn.init.xavier_uniform_(self.relation_embedding)
 
     def translate_blocks(self, x: Tensor, block_relation: Tensor) -> tuple[Tensor, Tensor]:
-        """Return `W_r x + e_r` of [num_blocks, block_size, channels] rows, and each block's `W_r^T`."""
+        """Return `W_r x + e_r` and `W_r^T` for [num_blocks, block_size, channels] rows."""
         projection = self.projection.index_select(0, block_relation)
         translation = self.relation_embedding.index_select(0, block_relation).unsqueeze(1)
         return torch.baddbmm(translation, x, projection), projection
@@ -50,10 +50,11 @@ class KGATConv(RelationalConv):
     r"""The layer of KGAT (Wang et al., 2019, arXiv 1905.07854).
 
     .. math::
-        \pi_{j,r,i} &= \mathrm{softmax}_{j \xrightarrow{r} i} \left( (\mathbf{W}_r \mathbf{x}_j)^\top
-        \tanh(\mathbf{W}_r \mathbf{x}_i + \mathbf{e}_r) \right)
+        \pi_{j,r,i} &= \mathrm{softmax}_{j \xrightarrow{r} i} \left(
+        (\mathbf{W}_r \mathbf{x}_j)^\top \tanh(\mathbf{W}_r \mathbf{x}_i + \mathbf{e}_r) \right)
 
-        \mathbf{x}'_i &= f \Big( \mathbf{x}_i, \sum_{j \xrightarrow{r} i} \pi_{j,r,i} \mathbf{x}_j \Big)
+        \mathbf{x}'_i &= f \Big( \mathbf{x}_i,
+        \sum_{j \xrightarrow{r} i} \pi_{j,r,i} \mathbf{x}_j \Big)
 
     `edge_weight` replaces :math:`\pi`, for instance by an earlier result of `compute_attention`.
 

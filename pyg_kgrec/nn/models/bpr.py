@@ -5,13 +5,13 @@ from typing import Any
 from torch import Tensor
 
 from pyg_kgrec.data.flatten import GraphSizes
-from pyg_kgrec.data.splits import EvaluationProtocol
 from pyg_kgrec.nn.collaborative import CollaborativeGraph
 from pyg_kgrec.nn.models.node_table import NodeTableModel
+from pyg_kgrec.settings import EvaluationProtocol
 
 
 class BPR(NodeTableModel):
-    """One vector per user and item, without propagation. `objective=bpr` gives the original loss."""
+    """One vector per user and item, without propagation. `objective=bpr` is the original loss."""
 
     node_types = ("user", "item")
     supported_protocols = frozenset({EvaluationProtocol.TRANSDUCTIVE, EvaluationProtocol.NEW_USERS})

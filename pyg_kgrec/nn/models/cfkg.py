@@ -9,12 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pyg_kgrec.data.flatten import GraphSizes
-from pyg_kgrec.data.splits import EvaluationProtocol
 from pyg_kgrec.nn.collaborative import CollaborativeGraph
 from pyg_kgrec.nn.hyperparameters import Hyperparameter
 from pyg_kgrec.nn.models.base import Batch, Shard, TrainingPhase
 from pyg_kgrec.nn.models.node_table import NodeTableModel
 from pyg_kgrec.nn.models.triples import corrupt_triples
+from pyg_kgrec.settings import EvaluationProtocol
 
 
 class CFKG(NodeTableModel):

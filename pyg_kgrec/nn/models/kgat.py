@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pyg_kgrec.data.flatten import GraphSizes
-from pyg_kgrec.data.splits import EvaluationProtocol
 from pyg_kgrec.nn.collaborative import CollaborativeGraph
 from pyg_kgrec.nn.conv.cache import cache_per_graph
 from pyg_kgrec.nn.conv.kgat_conv import RelationalAttention
@@ -23,6 +22,7 @@ from pyg_kgrec.nn.models.embedding import normalize_rows
 from pyg_kgrec.nn.models.node_table import NodeTableModel
 from pyg_kgrec.nn.models.triples import sample_triple_blocks
 from pyg_kgrec.nn.sparse import SparseMatrix, SparsePattern
+from pyg_kgrec.settings import EvaluationProtocol
 
 
 class KGAT(NodeTableModel):
@@ -82,7 +82,7 @@ class KGAT(NodeTableModel):
         }
 
     def compute_attention(self, graph: CollaborativeGraph) -> Tensor:
-        """Return the weight of each edge of `graph.relational_graph` from the current parameters."""
+        """Return the weight of each edge of `graph.relational_graph`, from the parameters."""
         if not self.use_attention:
             return get_edge_mask(graph.relational_graph, self.embedding.dtype)
         return self.attention(self.embedding, graph.relational_graph)

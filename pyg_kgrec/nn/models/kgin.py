@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from pyg_kgrec.data.flatten import GraphSizes
-from pyg_kgrec.data.splits import EvaluationProtocol
 from pyg_kgrec.nn.collaborative import CollaborativeGraph
 from pyg_kgrec.nn.conv.blocks import RelationBlocks
 from pyg_kgrec.nn.conv.cache import cache_per_graph
@@ -18,6 +17,7 @@ from pyg_kgrec.nn.models.embedding import normalize_rows
 from pyg_kgrec.nn.models.independence import INDEPENDENCE_LOSSES, compute_independence_loss
 from pyg_kgrec.nn.models.node_table import NodeTableModel
 from pyg_kgrec.nn.sparse import SparseMatrix
+from pyg_kgrec.settings import EvaluationProtocol
 
 
 class KGIN(NodeTableModel):
