@@ -67,7 +67,7 @@ class EmbeddingModel(RecommendationModel[EmbeddingEncoding]):
     similarity = Hyperparameter("dot", choices=("dot", "cosine", "user_cosine"))
     temperature = Hyperparameter(0.2, above=0)
     popularity_weight = Hyperparameter(0.75)
-    popularity_learning_rate = Hyperparameter(0.0, minimum=0)
+    popularity_learning_rate = Hyperparameter(0.03, minimum=0)
     mask_share = Hyperparameter(0.25, above=0, maximum=0.5)
     user_weight_exponent = Hyperparameter(0.0, minimum=0, maximum=1)
     use_cold_negatives = Hyperparameter(True)

@@ -14,7 +14,7 @@ from pyg_kgrec.nn.models.base import Batch, Shard
 from pyg_kgrec.nn.sparse import compute_pointer
 
 EXCLUDED_LOGIT = -1e4  # Finite, so that a user with every item has a finite loss.
-FULL_SOFTMAX_LOGITS = 2**25
+FULL_SOFTMAX_LOGITS = 2**21
 MIN_SAMPLED_NEGATIVES = 1024
 HEAD_SHARE = 0.25  # The share of a sampled softmax that the most popular items always fill.
 CHUNK_LOGITS = {"cpu": 2**19, "cuda": 2**25}  # On a CPU, a chunk stays in the L2 caches.
