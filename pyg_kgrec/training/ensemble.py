@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from pyg_kgrec.data.flatten import GraphSizes
-from pyg_kgrec.data.splits import EvaluationProtocol
 from pyg_kgrec.errors import DataWarning, InputError, describe_unknown_name
 from pyg_kgrec.nn.collaborative import CollaborativeGraph, UserQueries
 from pyg_kgrec.nn.hyperparameters import Hyperparameter
 from pyg_kgrec.nn.models.base import GraphEncoding, RecommendationModel
 from pyg_kgrec.nn.paths import ExplainableModel, PathFinder, ScoredPath
+from pyg_kgrec.settings import EvaluationProtocol
 from pyg_kgrec.training.distributed import broadcast_from_writer
 from pyg_kgrec.training.ensemble_members import MEMBERS
 from pyg_kgrec.training.ensemble_weights import (
@@ -86,6 +86,8 @@ class Ensemble(RecommendationModel[EnsembleEncoding]):
             if str(name) not in MEMBERS:
                 raise InputError(describe_unknown_name("ensemble member", str(name), MEMBERS))
             self._resolve_member_hyperparameters(name)
+        if self.members == [] and self.weights is None:
+            raise InputError(f"members must name at least one of {', '.join(MEMBERS)}.")
         if self.weights is not None:
             self._validate_weights(self.weights)
 

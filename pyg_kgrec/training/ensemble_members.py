@@ -7,13 +7,13 @@ from typing import Any
 from torch import Tensor
 
 from pyg_kgrec.data.flatten import GraphSizes
-from pyg_kgrec.data.splits import EvaluationProtocol
 from pyg_kgrec.nn.collaborative import CollaborativeGraph
 from pyg_kgrec.nn.models.ease import EASE
 from pyg_kgrec.nn.models.itemknn import ItemKNN
 from pyg_kgrec.nn.models.lightkg import LightKG
 from pyg_kgrec.nn.models.lightpath import LightPath
 from pyg_kgrec.registry import ModelClass
+from pyg_kgrec.settings import EvaluationProtocol
 from pyg_kgrec.training.devices import get_available_memory_bytes
 
 

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from pyg_kgrec.data.flatten import GraphSizes
-from pyg_kgrec.data.splits import EvaluationProtocol
 from pyg_kgrec.nn.collaborative import CollaborativeGraph, UserQueries
 from pyg_kgrec.nn.hyperparameters import Hyperparameter
 from pyg_kgrec.nn.models.base import GraphEncoding, RecommendationModel, Shard
 from pyg_kgrec.nn.paths import SIMILARITY_RELATION, PathFinder, ScoredPath
+from pyg_kgrec.settings import EvaluationProtocol
 
 if TYPE_CHECKING:
     from pyg_kgrec.training.evaluation import EvaluationSet

@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from pyg_kgrec.data.flatten import GraphSizes
-from pyg_kgrec.data.splits import EvaluationProtocol
 from pyg_kgrec.nn.collaborative import CollaborativeGraph, UserQueries
 from pyg_kgrec.nn.hyperparameters import Hyperparameter
 from pyg_kgrec.nn.models.base import Batch, GraphEncoding, RecommendationModel, Shard, TrainingPhase
@@ -24,6 +23,7 @@ from pyg_kgrec.nn.models.lightpath_graph import (
 from pyg_kgrec.nn.objectives.masked_softmax import EXCLUDED_LOGIT
 from pyg_kgrec.nn.paths import PathFinder, ScoredPath
 from pyg_kgrec.nn.sparse import SparseMatrix
+from pyg_kgrec.settings import EvaluationProtocol
 
 CHUNK_QUERIES = {"cpu": 64, "cuda": 512}
 INITIAL_SCALE = 30.0
