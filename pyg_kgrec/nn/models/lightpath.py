@@ -100,12 +100,15 @@ class LightPath(RecommendationModel[PathEncoding]):
         coefficients = self.layer_coefficients[is_triple] + self.relation_coefficients
         matrices = []
         for layer, values in zip(path_graph.layers, coefficients.unbind(1), strict=False):
-            log_weight, *offsets = (
-                column.index_select(0, path_graph.pair_relation) for column in values.unbind(1)
+            log_weight, source_offset, target_offset = values.unbind(1)
+            # An edge's target pair has the inverse of the edge's relation.
+            target_offset = target_offset.roll(self.sizes.num_relations)
+            log_weight, source_offset, target_offset = (
+                column.index_select(0, path_graph.pair_relation)
+                for column in (log_weight, source_offset, target_offset)
             )
-            source_term, target_term = (
-                (0.5 + COEFFICIENT_STEP * offset) * log_degree for offset in offsets
-            )
+            source_term = (0.5 + COEFFICIENT_STEP * source_offset) * log_degree
+            target_term = (0.5 + COEFFICIENT_STEP * target_offset) * log_degree
             edge_weight = (log_weight - source_term).exp().index_select(0, layer.source_pair)
             edge_weight = edge_weight * (-target_term).exp().index_select(0, layer.target_pair)
             edge_weight = edge_weight * edge_mask.index_select(0, layer.edge)
