@@ -21,7 +21,7 @@ from pyg_kgrec.files import write_atomically
 
 DEFAULT_TEXT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 CACHE_VERSION = 1
-# Two word characters before the mark keep initials, as in "J. R. R. Tolkien", together.
+# Four characters before the mark keep initials and titles, as in "Mr. J. Smith", together.
 SENTENCE_BOUNDARY = re.compile(r"(?<=[\w)]{4}[.!?])\s+|\s*\n\s*")
 
 
@@ -37,6 +37,8 @@ def encode_texts(
         model_name: A sentence-transformers model name or directory.
         device: Where the model runs.
     """
+    if not model_name.strip():
+        raise InputError(f"text_model must be a model name or a directory, got {model_name!r}.")
     path = _get_cache_path(texts, model_name)
     try:
         return load_file(path)["vectors"]

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from pyg_kgrec.data.flatten import GraphSizes
 from pyg_kgrec.data.schema import encode_pairs
-from pyg_kgrec.data.splits import EvaluationProtocol
 from pyg_kgrec.nn.collaborative import CollaborativeGraph
 from pyg_kgrec.nn.dropout import TableDropout
 from pyg_kgrec.nn.features.node_features import FeatureOptions, NodeFeatures
@@ -20,6 +19,7 @@ from pyg_kgrec.nn.models.base import Batch, Shard, TrainingPhase
 from pyg_kgrec.nn.models.embedding import EmbeddingModel
 from pyg_kgrec.nn.objectives.bpr import BprSampler
 from pyg_kgrec.nn.objectives.masked_softmax import EXCLUDED_LOGIT, MaskedSoftmax
+from pyg_kgrec.settings import EvaluationProtocol
 
 PAIRWISE_BATCH_SIZE = 1024
 
@@ -103,7 +103,9 @@ class FeatureModel(EmbeddingModel):
         step_share = self.new_item_step_share if has_new_items else self.item_step_share
         batch_size = self.batch_size or math.ceil(self.mask_share * sizes.num_interactions)
         num_negatives = self.num_negatives or 1
-        softmax = MaskedSoftmax(graph, batch_size, num_negatives, self.user_weight_exponent)
+        softmax = MaskedSoftmax(
+            graph, batch_size, num_negatives, self.user_weight_exponent, self.use_cold_negatives
+        )
 
         def sample_batches(generator: torch.Generator) -> Iterator[Batch]:
             for mask, tail_items in softmax.sample_batches(generator):

@@ -1,6 +1,6 @@
 """SimpleRec (Jendal et al., 2022, arXiv 2209.04185), with the equations of GInRec (2023)."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -92,6 +92,12 @@ class SimpleRec(FeatureModel):
 
     def resize_input(self, num_channels: int) -> None:
         self.autoencoder.resize_input(num_channels)
+
+    def get_indexed_state(self) -> Mapping[str, tuple[str, ...]]:
+        if self.gate == "none" or not (self.use_kg and self.use_relations):
+            return {}
+        blocks = ("relation", "inverse_relation")
+        return {f"convs.{index}.weight": blocks for index in range(self.num_layers)}
 
     def _get_propagation_graph(self, graph: CollaborativeGraph) -> PropagationGraph:
         options = (self.use_kg, self.use_relations, self.min_entity_degree)
