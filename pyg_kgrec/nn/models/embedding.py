@@ -64,13 +64,13 @@ class EmbeddingModel(RecommendationModel[EmbeddingEncoding]):
 
     embedding_dim = Hyperparameter(64, minimum=1)
     objective = Hyperparameter("masked_softmax", choices=("masked_softmax", "bpr"))
-    similarity = Hyperparameter("dot", choices=("dot", "cosine", "user_cosine"))
+    similarity = Hyperparameter("dot", choices=("dot", "cosine"))
+    norm_offset = Hyperparameter(0.0, minimum=0)
     temperature = Hyperparameter(0.2, above=0)
     popularity_weight = Hyperparameter(0.75)
     popularity_learning_rate = Hyperparameter(0.03, minimum=0)
     mask_share = Hyperparameter(0.25, above=0, maximum=0.5)
     user_weight_exponent = Hyperparameter(0.0, minimum=0, maximum=1)
-    use_cold_negatives = Hyperparameter(True)
     batch_size = Hyperparameter[int | None](None, int, minimum=1)
     num_negatives = Hyperparameter[int | None](None, int, minimum=1)
     learning_rate = Hyperparameter(5e-3, above=0)
@@ -118,11 +118,13 @@ class EmbeddingModel(RecommendationModel[EmbeddingEncoding]):
         return [{"params": parameters, "lr": self.learning_rate, "weight_decay": weight_decay}]
 
     def _scale_users(self, user: Tensor) -> Tensor:
-        return normalize_rows(user, 1 / self.temperature) if self.similarity != "dot" else user
+        if self.similarity == "dot":
+            return user
+        return normalize_rows(user, 1 / self.temperature, self.norm_offset)
 
     def _compute_factors(self, graph: CollaborativeGraph) -> tuple[Tensor, Tensor, Tensor]:
         user, item = self.compute_embeddings(graph)
-        item = normalize_rows(item) if self.similarity == "cosine" else item
+        item = normalize_rows(item, 1, self.norm_offset) if self.similarity == "cosine" else item
         weight: Tensor | float = self.popularity_weight
         if self.popularity_learning_rate > 0:
             # Adam's step is independent of the gradient's scale, so this factor sets the rate.
@@ -151,9 +153,7 @@ class EmbeddingModel(RecommendationModel[EmbeddingEncoding]):
             return [TrainingPhase(sampler, compute_pairwise_loss, groups, self.is_capturable)]
 
         batch_size = self.batch_size or math.ceil(self.mask_share * graph.sizes.num_interactions)
-        softmax = MaskedSoftmax(
-            graph, batch_size, num_negatives, self.user_weight_exponent, self.use_cold_negatives
-        )
+        softmax = MaskedSoftmax(graph, batch_size, num_negatives, self.user_weight_exponent)
 
         def compute_softmax_loss(batch: Batch, shard: Shard) -> Tensor:
             view = graph.mask_interactions(batch[0])
@@ -249,7 +249,27 @@ class EmbeddingModel(RecommendationModel[EmbeddingEncoding]):
         return BPRLoss(lambda_reg)(pos_edge_rank, neg_edge_rank, rows)
 
 
-def normalize_rows(x: Tensor, length: float = 1.0) -> Tensor:
-    """Scale each row to `length`. A zero row stays zero and has a zero gradient."""
-    norm = torch.linalg.vector_norm(x, dim=1, keepdim=True)
-    return x * ((norm > 1e-12) * length / norm.clamp(min=1e-12))
+def normalize_rows(x: Tensor, length: float = 1.0, offset: float = 0.0) -> Tensor:
+    """Return `length * row / sqrt(|row|^2 + offset^2)`. A zero row stays zero."""
+    return _NormalizeRows.apply(x, length, offset)
+
+
+class _NormalizeRows(torch.autograd.Function):
+    """Autograd's own backward pass makes three times as many passes over `x`."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, length: float, offset: float) -> Tensor:
+        square = torch.linalg.vector_norm(x, dim=1, keepdim=True).square_().add_(offset**2)
+        scale = square.rsqrt().mul_(length).masked_fill_(square < 1e-24, 0)
+        out = x * scale
+        ctx.save_for_backward(out, scale)
+        ctx.length = length
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        out, scale = ctx.saved_tensors
+        buffer = grad * out
+        projection = buffer.sum(1, keepdim=True)
+        torch.addcmul(grad, out, projection, value=-1 / ctx.length**2, out=buffer)
+        return buffer.mul_(scale), None, None

@@ -52,7 +52,7 @@ class LightKG(LinearPropagationModel):
     use_kg = Hyperparameter(True)
     initial_relation_weight = Hyperparameter(3.0)
     # 0 gives the scalars the embeddings' learning rate and weight decay.
-    relation_learning_rate = Hyperparameter(3e-3, minimum=0)
+    relation_learning_rate = Hyperparameter(0.03, minimum=0)
     beta_u = Hyperparameter(0.0, minimum=0)
     beta_i = Hyperparameter(0.0, minimum=0)
     contrastive_temperature = Hyperparameter(0.6, above=0)

@@ -22,9 +22,19 @@ class LinearPropagationModel(EmbeddingModel):
     """Embeds a node as the mean of layers 0 to `num_layers` of a linear propagation."""
 
     new_user_method = "propagated from the history"
+    default_hyperparameters = {
+        "similarity": "cosine",
+        "norm_offset": 3.0,
+        "temperature": 0.15,
+        "popularity_weight": 0.85,
+        "learning_rate": 0.03,
+        "initial_std": 0.02,
+        "dropout": 0.4,
+        "early_stopping_epochs": 6,
+    }
     paper_hyperparameters = {"num_layers": 2, "user_table_scale": 1.0}
 
-    num_layers = Hyperparameter(2, minimum=0, maximum=32)
+    num_layers = Hyperparameter(3, minimum=0, maximum=32)
     user_table_scale = Hyperparameter(1.0, minimum=0)
 
     def __init__(self, sizes: GraphSizes, **hyperparameters: Any) -> None:

@@ -74,12 +74,10 @@ class MaskedSoftmax:
         batch_size: int,
         num_negatives: int,
         user_weight_exponent: float = 0.0,
-        use_cold_negatives: bool = True,
     ) -> None:
         self.graph, self.batch_size = graph, batch_size
         sizes = graph.sizes
-        items = graph.flat.training_item_mask if use_cold_negatives else graph.item_popularity
-        items = items.nonzero().flatten()
+        items = graph.flat.training_item_mask.nonzero().flatten()
         items = items[graph.item_popularity[items].argsort(descending=True, stable=True)]
         num_head = (
             items.numel() if num_negatives >= items.numel() else int(num_negatives * HEAD_SHARE)
