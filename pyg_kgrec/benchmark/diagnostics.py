@@ -38,5 +38,5 @@ def _compute_coefficients(model: RecommendationModel, graph: CollaborativeGraph)
     if isinstance(model, LinearPropagationModel):
         edges = model.select_graph(graph).relational_graph
         return edges.normalization * model.get_relation_weights()[edges.edge_type]
-    compute_coefficients = getattr(model, "compute_aggregation_coefficients", None)
-    return compute_coefficients(graph) if compute_coefficients else None
+    compute_attention = getattr(model, "compute_attention", None)
+    return compute_attention(graph) if compute_attention else None

@@ -1,6 +1,7 @@
 """The rules by which a request extends a stored study, or is refused."""
 
 import copy
+import shlex
 import uuid
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
@@ -47,8 +48,14 @@ def _find_model_conflicts(stored: Mapping[str, Any], requested: Mapping[str, Any
     ]
 
 
-def merge_request(stored: Manifest | None, request: Manifest, rerun: Collection[str]) -> Manifest:
-    """Return the manifest that covers both. A requested cell takes the requested budget."""
+def merge_request(
+    stored: Manifest | None, request: Manifest, rerun: Collection[str], fitted: Collection[str]
+) -> Manifest:
+    """Return the manifest that covers both. A requested cell takes the requested budget.
+
+    A model may differ from the stored one if its label is in `rerun`, or is not in `fitted`, the
+    labels that have a stored fit.
+    """
     if stored is None:
         manifest = copy.deepcopy(request) | {"study_id": uuid.uuid4().hex}
     elif conflicts := find_study_conflicts(stored, request):
@@ -59,7 +66,7 @@ def merge_request(stored: Manifest | None, request: Manifest, rerun: Collection[
     else:
         manifest = copy.deepcopy(stored)
         for label, entry in request["models"].items():
-            _merge_model(manifest, label, entry, label in rerun)
+            _merge_model(manifest, label, entry, label in rerun, label in fitted)
         manifest["datasets"] |= request["datasets"]
         manifest["top_k"] = sorted({*stored["top_k"], *request["top_k"]})
         for name in ("description", "diagnostics", "reference_model"):
@@ -75,18 +82,20 @@ def merge_request(stored: Manifest | None, request: Manifest, rerun: Collection[
     return manifest
 
 
-def _merge_model(manifest: Manifest, label: str, entry: dict[str, Any], is_rerun: bool) -> None:
+def _merge_model(
+    manifest: Manifest, label: str, entry: dict[str, Any], is_rerun: bool, has_fits: bool
+) -> None:
     stored = manifest["models"].get(label, entry)
     conflicts = _find_model_conflicts(stored, entry)
-    if conflicts and not is_rerun:
+    if conflicts and has_fits and not is_rerun:
         raise InputError(
             f"Model {label} differs from the stored study: {'; '.join(conflicts)}. Pass --rerun "
-            f"{label!r} to replace its results, or use another --output-directory."
+            f"{shlex.quote(label)} to replace its results, or use another --output-directory."
         )
     # An interrupted rerun resumes under the same command.
-    if is_rerun and (conflicts or not stored["is_rerunning"]):
+    if conflicts or (is_rerun and not stored["is_rerunning"]):
         manifest["models"][label] = entry | {"revision": stored["revision"] + 1}
-        manifest["models"][label]["is_rerunning"] = True
+        manifest["models"][label]["is_rerunning"] = is_rerun
         manifest["cells"] = [cell for cell in manifest["cells"] if cell["model"] != label]
     else:
         manifest["models"][label] = entry | {

@@ -15,6 +15,7 @@ from pyg_kgrec.benchmark.variants import (
     list_variants,
     resolve_variant,
 )
+from pyg_kgrec.data.splits import FULL_TRAIN_RATIO
 from pyg_kgrec.errors import InputError
 from pyg_kgrec.training.experiment import PreparedSplit
 from pyg_kgrec.training.ranking import validate_top_k
@@ -66,7 +67,7 @@ def create_plan(settings: StudySettings) -> StudyPlan:
 
 
 def _list_test_users(dataset: StudyDataset) -> list[str]:
-    prepared = PreparedSplit(dataset.create_split(0.8, 0), torch.device("cpu"))
+    prepared = PreparedSplit(dataset.create_split(FULL_TRAIN_RATIO, 0), torch.device("cpu"))
     for part in ("validation", "test"):
         if len(getattr(prepared, part)) == 0:
             raise InputError(

@@ -11,14 +11,16 @@ from pyg_kgrec.training.loop import TrainingHistory
 MIN_COMPLETE_TRIALS = 4
 MIN_EPOCHS = 6
 MIN_WINDOW_EPOCHS = 3
+# The learning rates of a search space, and so its best epochs, span about a factor of 10.
+HORIZON_FACTOR = 10
 
 
 class ExtrapolationPruner:
     """An epoch callback that ends a trial which cannot plausibly reach the median trial.
 
     It waits for the median best epoch of the complete trials. From then on it extrapolates the
-    recent gain linearly, to twice the current epoch or to the latest best epoch of any complete
-    trial. Learning curves are concave after their start, so that overestimates the final score.
+    recent gain linearly to `HORIZON_FACTOR` times the current epoch. Learning curves are concave
+    after their start, so that overestimates the final score.
     """
 
     def __init__(self, trials: Sequence[TrialRecord]) -> None:
@@ -35,6 +37,6 @@ class ExtrapolationPruner:
         window = max(MIN_WINDOW_EPOCHS, epoch // 4)
         # The gain starts at the window's minimum, so a recovery from an early dip counts.
         gain = max(scores[-window:]) - min(scores[-window - 1 :])
-        horizon = max(epoch, max(self.best_epochs) - epoch)
+        horizon = (HORIZON_FACTOR - 1) * epoch
         if max(scores) + gain / window * horizon < statistics.median(self.scores):
             raise optuna.TrialPruned

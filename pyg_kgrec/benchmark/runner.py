@@ -116,7 +116,9 @@ def _register_request(
                 "output_directory holds a study that is not the one under this --storage-url and "
                 "--study-name. Use another --output-directory."
             )
-        manifest = merge_request(stored, request, rerun_labels)
+        states = store.read_states(stored) if stored else []
+        fitted_labels = {state.cell.model for state in states if state.trials or state.all_runs}
+        manifest = merge_request(stored, request, rerun_labels, fitted_labels)
         for name, user_ids in plan.user_ids.items():
             store.add_user_ids(plan.datasets[name].description["dataset_hash"], user_ids)
         store.write_manifest(manifest)

@@ -1,5 +1,6 @@
 """What a study compares, and its budget. Importing this module does not import torch."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from itertools import product
@@ -14,6 +15,7 @@ BASELINE_MODEL = "popularity"
 SAMPLERS = ("tpe", "gp")
 MAX_TRIALS = 10_000
 MAX_SEEDS = 1_000
+MAX_SWEEP_POINTS = 1_000
 
 
 @dataclass(frozen=True)
@@ -148,9 +150,11 @@ def parse_variants(entries: Sequence[Any]) -> list[ModelVariant]:
             _check_type(name, value, _VARIANT_TYPES[name])
         if "model" not in values:
             raise InputError(f"An entry of models has no key 'model': {entry!r}.")
-        sweep = values.pop("sweep", {})
+        sweep = {name: convert_to_list(row) for name, row in values.pop("sweep", {}).items()}
+        if not 0 < math.prod(map(len, sweep.values())) <= MAX_SWEEP_POINTS:
+            raise InputError(f"A sweep must have 1 to {MAX_SWEEP_POINTS} combinations: {entry!r}.")
         variant = ModelVariant(**{"label": _derive_label(values["model"]), **values})
-        for combination in product(*map(convert_to_list, sweep.values())):
+        for combination in product(*sweep.values()):
             point = dict(zip(sweep, combination, strict=True))
             label = " ".join([variant.label, *(f"{name}={value}" for name, value in point.items())])
             hyperparameters = {**variant.hyperparameters, **point}

@@ -5,7 +5,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from pyg_kgrec.benchmark.settings import StudySettings, convert_to_list, parse_settings
+from pyg_kgrec.benchmark.settings import (
+    StudySettings,
+    convert_to_list,
+    parse_settings,
+    parse_variants,
+)
 from pyg_kgrec.errors import InputError
 
 
@@ -32,6 +37,8 @@ def load_settings(study_file: str | Path | None, overrides: Mapping[str, Any]) -
             variants.get(model, model) if isinstance(model, str) else model
             for model in convert_to_list(overrides["models"])
         ]
+        if stored.reference_model not in (v.label for v in parse_variants(overrides["models"])):
+            values.pop("reference_model", None)
     for name in ("hyperparameters", "dataset_options", "rankings"):
         overrides[name] = {**getattr(stored, name), **overrides.get(name, {})}
     return parse_settings({**values, **overrides})

@@ -78,8 +78,8 @@ def list_variants(settings: StudySettings) -> list[ModelVariant]:
             raise InputError(f"The label {BASELINE_MODEL!r} is reserved for that model.")
         if variants_by_label.setdefault(variant.label, variant) != variant:
             raise InputError(f"Two models have the label {variant.label!r}. Set distinct labels.")
-    for name in sorted(shared_values.keys() - known_names):
-        raise InputError(describe_unknown_name("hyperparameter", name, known_names))
+    if unknown_names := shared_values.keys() - known_names:
+        raise InputError(describe_unknown_name("hyperparameter", min(unknown_names), known_names))
     return list(variants_by_label.values())
 
 

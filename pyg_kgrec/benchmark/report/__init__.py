@@ -1,1 +1,1 @@
-"""Tables, statistics and plots of a stored study. Nothing here needs torch or the dataset."""
+"""Tables, statistics and plots of a stored study. Nothing here needs the dataset."""

@@ -67,7 +67,7 @@ class DatasetPlots:
         """Draw one panel per group. `draw_panel` returns the models for the legend."""
         num_columns = min(len(groups), MAX_PANEL_COLUMNS)
         num_rows = -(-len(groups) // num_columns)
-        size = (max(2.8 * num_columns, 6), 3.8 if len(groups) == 1 else 3 * num_rows)
+        size = (min(3 + 3 * num_columns, 12), 3.8 if num_rows == 1 else 3.2 * num_rows)
         buffer = io.BytesIO()
         with mpl.rc_context(STYLE), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing")
