@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from pyg_kgrec.recommender import Recommender
 
 NEW_USER_ID = "new"
+EXPLAINED_BATCH_ROWS = 200  # An explanation is far larger and slower than a ranked row.
 
 
 def _create_ids_option(flag: str, description: str) -> Any:
@@ -76,6 +77,12 @@ def recommend_command(
         exclude_seen=exclude_seen,
         unknown_users=unknown_users,
     )
+    if explain:
+        frames = (
+            frame[start : start + EXPLAINED_BATCH_ROWS]
+            for frame in frames
+            for start in range(0, max(len(frame), 1), EXPLAINED_BATCH_ROWS)
+        )
     frames = (_add_details(recommender, frame, explain, history) for frame in frames)
     write_frames = _write_json if as_json else _write_csv if as_csv else _write_table
     write_frames(frames)

@@ -4,7 +4,7 @@ import json
 import time
 import warnings
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import typer
 
@@ -15,11 +15,20 @@ from pyg_kgrec.cli.options import (
     DeviceOption,
     HyperparametersOption,
     JsonOption,
+    PresetOption,
+    ProtocolOption,
     parse_hyperparameters,
 )
 from pyg_kgrec.cli.train_summary import format_result
 from pyg_kgrec.errors import InputError
 from pyg_kgrec.registry import BUILT_IN_MODELS, DEFAULT_MODEL, validate_model_name
+from pyg_kgrec.settings import (
+    FULL_TRAIN_RATIO,
+    parse_protocol,
+    validate_preset,
+    validate_seed,
+    validate_train_ratio,
+)
 
 INTERRUPTED_EXIT_STATUS = 130
 
@@ -34,22 +43,18 @@ def train_command(
             help=f"{', '.join(BUILT_IN_MODELS)} or my_model.py:MyModel. Default: {DEFAULT_MODEL}.",
         ),
     ] = None,
-    preset: Annotated[
-        Literal["paper", "default"] | None, typer.Option(help="paper is the published recipe.")
-    ] = None,
+    preset: PresetOption = None,
     hyperparameter: HyperparametersOption = None,
     max_epochs: Annotated[int | None, typer.Option(min=1, help="The epoch limit.")] = None,
     train_ratio: Annotated[
         float, typer.Option(metavar="R", help="Keep R / 0.8 of the training rows.")
-    ] = 0.8,
-    protocol: Annotated[
-        Literal["transductive", "new-users", "new-items"], typer.Option(help="What is held out.")
-    ] = "transductive",
+    ] = FULL_TRAIN_RATIO,
+    protocol: ProtocolOption = "transductive",
     shares: Annotated[
         str | None,
         typer.Option(metavar="0.7,0.1,0.2", help="Shares of training, validation and test nodes."),
     ] = None,
-    seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, metavar="N")] = 0,
+    seed: Annotated[int, typer.Option(metavar="N", help="Determines the whole run.")] = 0,
     top_k: CutoffsOption = None,
     analyses: Annotated[
         bool | None, typer.Option(help="Break the test metrics down. Default: under new-users.")
@@ -72,8 +77,10 @@ def train_command(
     """Train a model, print its validation and test metrics, and optionally save it."""
     if model is not None:
         validate_model_name(model)
-    if not 0 < train_ratio <= 0.8:
-        raise InputError(f"--train-ratio must be in (0, 0.8], got {train_ratio}.")
+    validate_preset(preset)
+    parse_protocol(protocol)
+    validate_train_ratio(train_ratio)
+    validate_seed(seed)
     share_values = _parse_shares(shares, protocol)
     hyperparameters = parse_hyperparameters(hyperparameter)
     if max_epochs is not None:
@@ -87,7 +94,7 @@ def train_command(
     from pyg_kgrec.training.distributed import join_process_group
 
     torch_device = resolve_device(device)
-    earlier = warm_start and load_recommender(warm_start, model, device=torch_device)
+    earlier = load_recommender(warm_start, model, device=torch_device) if warm_start else None
     model_class = resolve_model(model, preset, protocol, train_ratio, earlier, hyperparameters)
     with join_process_group(torch_device) as shard:
         if shard.index > 0:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pyg_kgrec.nn.collaborative import UserQueries
 from pyg_kgrec.nn.graph import RelationalGraph
-from pyg_kgrec.nn.sparse import compute_pointer
+from pyg_kgrec.nn.sparse import compute_pointer, compute_sort_order
 
 # The relation of a learned item-to-item weight, which is no edge of the graph.
 SIMILARITY_RELATION = -1
@@ -66,7 +66,7 @@ class _EdgeIndex:
     """The edges of each node, the strongest first."""
 
     def __init__(self, origin: Tensor, destination: Tensor, strength: Tensor, size: int) -> None:
-        self.order = _sort_within_groups(origin, strength)
+        self.order = _sort_within_groups(origin, strength, size)
         self.pointer = compute_pointer(origin, size)
         self.destination, self.strength = destination, strength
 
@@ -136,7 +136,9 @@ class PathSearch:
         bound = backward.strength * best[backward.end_node]
         backward = backward.select_walks(_find_largest(bound, margin))
         forward = forward.select_walks(torch.isin(forward.end_node, backward.end_node))
-        forward = forward.select_walks(_sort_within_groups(forward.end_node, forward.strength))
+        forward = forward.select_walks(
+            _sort_within_groups(forward.end_node, forward.strength, self._num_nodes)
+        )
         first = torch.searchsorted(forward.end_node, backward.end_node)
         stop = torch.searchsorted(forward.end_node, backward.end_node, right=True)
         right, left = _expand_ranges(first, (stop - first).clamp(max=margin))
@@ -154,9 +156,11 @@ def _find_largest(values: Tensor, count: int) -> Tensor:
     return top.indices[top.values > 0]
 
 
-def _sort_within_groups(group: Tensor, strength: Tensor) -> Tensor:
-    order = strength.argsort(descending=True, stable=True)
-    return order[group[order].argsort(stable=True)]
+def _sort_within_groups(group: Tensor, strength: Tensor, num_groups: int) -> Tensor:
+    """Return the order of ascending `group`, then of descending float32 `strength`."""
+    # Non-negative floats are ordered like their bit patterns.
+    order = compute_sort_order(~strength.view(torch.int32) & (2**31 - 1), 2**31)
+    return order[compute_sort_order(group[order], num_groups)]
 
 
 def _expand_ranges(first: Tensor, length: Tensor) -> tuple[Tensor, Tensor]:

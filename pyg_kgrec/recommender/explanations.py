@@ -24,18 +24,21 @@ class PathStep(NamedTuple):
 
 
 def describe_paths(
-    paths: Sequence[ScoredPath], flat: FlatGraph, vocabularies: Mapping[str, Vocabulary]
+    paths: Sequence[ScoredPath], count: int, flat: FlatGraph, vocabularies: Mapping[str, Vocabulary]
 ) -> pd.DataFrame:
-    """Return one row of `COLUMNS` per path. `path` is a list of `PathStep` dictionaries."""
-    rows = []
-    for rank, path in enumerate(paths, start=1):
+    """Return a row of `COLUMNS` for each of the first `count` paths with distinct sentences."""
+    rows: dict[str, tuple] = {}
+    for path in paths:
         steps = [
             _create_step(node, relation, flat, vocabularies)
             for node, relation in zip(path.nodes, path.relations, strict=True)
         ]
         sentence = _format_sentence(steps, path.relations, flat.sizes.num_relations)
-        rows.append((rank, path.contribution, sentence, [step._asdict() for step in steps]))
-    return pd.DataFrame(rows, columns=COLUMNS)
+        row = (len(rows) + 1, path.contribution, sentence, [step._asdict() for step in steps])
+        rows.setdefault(sentence, row)
+        if len(rows) == count:
+            break
+    return pd.DataFrame(rows.values(), columns=COLUMNS)
 
 
 def _create_step(
@@ -58,7 +61,8 @@ def _format_sentence(
     steps: Sequence[PathStep], relations: Sequence[int], inverse_offset: int
 ) -> str:
     """Return, for example, `You liked "X", which shares its director ("D") with "Y".`"""
-    clauses, index = [], 0
+    clauses: list[str] = []
+    index = 0
     while index < len(steps):
         step, relation = steps[index], relations[index]
         is_person = index == 0 or steps[index - 1].node_type == "user"

@@ -4,6 +4,7 @@ import json
 import os
 import stat
 import tempfile
+import zlib
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -67,13 +68,19 @@ def save_recommender(recommender: Recommender, path: str | os.PathLike[str]) -> 
         tensors |= _encode_strings(f"ids/{node_type}", vocabulary.ids)
         tensors |= _encode_strings(f"labels/{node_type}", vocabulary.labels)
         tensors |= _encode_strings(f"texts/{node_type}", flat.texts.get(node_type))
-    metadata = {"format": FORMAT_NAME, "version": str(FORMAT_VERSION), "release": __version__}
+    tensors = _separate_storages(tensors)
+    metadata = {
+        "format": FORMAT_NAME,
+        "version": str(FORMAT_VERSION),
+        "release": __version__,
+        "crc32": compute_checksum(tensors),
+    }
     try:
         with write_atomically(path) as temporary_path:
             # safetensors creates its file with mode 600, which a serving account cannot read.
             temporary_path.touch()
             mode = (path if path.exists() else temporary_path).stat().st_mode
-            save_file(_separate_storages(tensors), temporary_path, metadata)
+            save_file(tensors, temporary_path, metadata)
             temporary_path.chmod(stat.S_IMODE(mode))
     except (OSError, SafetensorError) as error:
         raise OSError(f"Cannot write {path}: {error}. An existing file is intact.") from error
@@ -108,25 +115,19 @@ def load_recommender(
     """
     device = resolve_device(device)
     tensors = _read_tensors(Path(path).expanduser())
-    try:
-        manifest = json.loads(tensors["manifest"].numpy().tobytes())
-        model_class = _resolve_saved_class(path, manifest, model_class)
-        vocabularies, flat = _decode_graph(tensors, manifest)
-        hyperparameters, result = manifest["hyperparameters"], manifest["result"]
-    except InputError:
-        raise
-    except (KeyError, TypeError, ValueError) as error:
-        raise InputError(f"The model file {path} is damaged: {error!r}.") from error
+    manifest = json.loads(tensors["manifest"].numpy().tobytes())
+    model_class = _resolve_saved_class(path, manifest, model_class)
+    vocabularies, flat = _decode_graph(tensors, manifest)
     graph = CollaborativeGraph(flat.to(device))
     with torch.random.fork_rng([]):
-        hyperparameters = model_class.complete_hyperparameters(hyperparameters)
+        hyperparameters = model_class.complete_hyperparameters(manifest["hyperparameters"])
         model = create_model(model_class, graph, hyperparameters)
         try:
             model.restore_state(_select_group(tensors, "state/"))
         except RuntimeError as error:
             raise InputError(f"{path} does not match {model_class.__name__}: {error}") from error
     seen = tensors.get("seen_interactions", graph.interactions).long()
-    return Recommender(model.to(device), graph, vocabularies, seen, result)
+    return Recommender(model.to(device), graph, vocabularies, seen, manifest["result"])
 
 
 def _read_tensors(path: Path) -> dict[str, Tensor]:
@@ -144,11 +145,24 @@ def _read_tensors(path: Path) -> dict[str, Tensor]:
                     f"versions up to {FORMAT_VERSION}. Upgrade pyg_kgrec."
                 )
             # Copies, since the memory map would change if the file were overwritten in place.
-            return {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
     except SafetensorError as error:
         raise InputError(f"{path} is truncated, or is not a model file: {error}.") from error
     except OSError as error:
         raise InputError(f"The model file {path} is not readable: {error}.") from error
+    if compute_checksum(tensors) != metadata.get("crc32"):
+        raise InputError(f"The model file {path} is damaged: its checksum does not match.")
+    return tensors
+
+
+def compute_checksum(tensors: Mapping[str, Tensor]) -> str:
+    """Return the CRC-32 of the names and bytes of contiguous CPU tensors, in order of name."""
+    checksum = 0
+    for name in sorted(tensors):
+        checksum = zlib.crc32(name.encode(), checksum)
+        if tensors[name].numel():
+            checksum = zlib.crc32(tensors[name].flatten().view(torch.uint8).numpy().data, checksum)
+    return f"{checksum:08x}"
 
 
 def _resolve_saved_class(

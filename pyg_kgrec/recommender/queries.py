@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
@@ -63,6 +64,8 @@ def resolve_histories(
     items: Vocabulary, user_histories: UserHistories, device: torch.device
 ) -> tuple[list[str], UserQueries]:
     """Return the ids and the queries of new users. Unknown items are dropped with a warning."""
+    if isinstance(user_histories, pd.Series):
+        user_histories = user_histories.to_dict()
     if not isinstance(user_histories, Mapping):
         raise InputError(
             "user_histories must map user ids to lists of item ids, "

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -18,6 +18,7 @@ from pyg_kgrec.nn.models.base import RecommendationModel
 from pyg_kgrec.nn.paths import merge_paths
 from pyg_kgrec.recommender.evaluation import evaluate_interactions, parse_cutoffs
 from pyg_kgrec.recommender.explanations import describe_paths
+from pyg_kgrec.recommender.outputs import Embeddings, create_ranking_frame
 from pyg_kgrec.recommender.queries import (
     UNKNOWN_USER_POLICIES,
     HistoryTable,
@@ -29,22 +30,10 @@ from pyg_kgrec.recommender.queries import (
 from pyg_kgrec.recommender.scoring import Scorer
 from pyg_kgrec.recommender.vocabulary import ExternalIds, Vocabulary, parse_ids
 from pyg_kgrec.registry import get_model_name
-from pyg_kgrec.training.ranking import Ranking, rank_items, validate_top_k
+from pyg_kgrec.training.ranking import rank_items, validate_top_k
 
 MAX_BATCH_ROWS = 2**18
 MAX_NUM_PATHS = 100
-RECOMMENDATION_COLUMNS = pd.Index(["user_id", "rank", "item_id", "score"])
-SIMILARITY_COLUMNS = pd.Index(["query_item_id", "rank", "item_id", "score"])
-_STRING_DTYPE = pd.StringDtype("pyarrow", na_value=np.nan)
-
-
-class Embeddings(NamedTuple):
-    """float32 rows whose inner products are the scores, and the id of each row."""
-
-    user_ids: np.ndarray
-    user_embeddings: np.ndarray
-    item_ids: np.ndarray
-    item_embeddings: np.ndarray
 
 
 class Recommender:
@@ -170,7 +159,7 @@ class Recommender:
             ranking = rank_items(
                 self._scorer.score_items, queries, num_items, top_k, excluded, mask
             )
-            yield self._create_frame(ids, ranking, RECOMMENDATION_COLUMNS)
+            yield create_ranking_frame("user_id", ids, self._items.ids, ranking)
 
     def _iterate_queries(
         self,
@@ -205,19 +194,6 @@ class Recommender:
             self._scorer.check_new_user_support()
         return user_ids, queries
 
-    def _create_frame(self, ids: pa.Array, ranking: Ranking, columns: pd.Index) -> pd.DataFrame:
-        item_index, score = ranking.item_index.cpu().numpy(), ranking.score.cpu().numpy()
-        row, column = np.nonzero(item_index >= 0)
-        values = (
-            pd.arrays.ArrowStringArray(ids.take(row), dtype=_STRING_DTYPE),
-            column + 1,
-            pd.arrays.ArrowStringArray(
-                self._items.ids.take(item_index[row, column]), dtype=_STRING_DTYPE
-            ),
-            score[row, column].astype(np.float64),
-        )
-        return pd.DataFrame(dict(zip(columns, values, strict=True)), copy=False)
-
     def score_pairs(self, user_ids: ExternalIds, item_ids: ExternalIds) -> np.ndarray:
         """Return the score of each (user, item) pair. A single id is paired with all others."""
         user_index = self._users.require_indices(parse_ids(user_ids, "user_ids"), "user_ids")
@@ -244,7 +220,8 @@ class Recommender:
         queries = UserQueries(torch.full_like(items, -1), pointer, items)
         score_items = self._scorer.score_similar_items
         ranking = rank_items(score_items, queries, len(self._items), top_k, excluded=queries)
-        return self._create_frame(self._items.ids.take(item_index), ranking, SIMILARITY_COLUMNS)
+        ids = self._items.ids
+        return create_ranking_frame("query_item_id", ids.take(item_index), ids, ranking)
 
     def export_embeddings(self) -> Embeddings:
         """Return vectors for an inner-product index. Their last two columns carry the biases."""
@@ -291,10 +268,14 @@ class Recommender:
             query = self._training_histories.select_queries(user_index)
         else:
             query = self._resolve_histories({user_ids[0]: history_item_ids})[1]
+        # Paths that differ only in another user have one sentence, so more are searched for.
+        count = 8 * num_paths
         with torch.no_grad():
             has_history = query.history_item_index.numel() > 0
-            paths = find_paths(query, int(item_index), num_paths) if has_history else []
-        return describe_paths(merge_paths(paths, num_paths), self.graph.flat, self.vocabularies)
+            paths = merge_paths(
+                find_paths(query, int(item_index), count) if has_history else [], count
+            )
+        return describe_paths(paths, num_paths, self.graph.flat, self.vocabularies)
 
     def get_item_labels(self, item_ids: ExternalIds) -> list[str]:
         """Return the display name of each item, or its id if it has none."""

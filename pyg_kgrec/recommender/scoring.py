@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyg_kgrec.data.splits import EvaluationProtocol
 from pyg_kgrec.errors import InputError
 from pyg_kgrec.nn.collaborative import CollaborativeGraph, UserQueries
 from pyg_kgrec.nn.models.base import RecommendationModel
 from pyg_kgrec.nn.models.embedding import EmbeddingModel, normalize_rows
 from pyg_kgrec.nn.paths import ExplainableModel, PathFinder
 from pyg_kgrec.registry import get_model_name
+from pyg_kgrec.settings import EvaluationProtocol
 from pyg_kgrec.training.ranking import iterate_query_chunks
 
 PAIR_CHUNK_SIZE = 2**14

@@ -11,7 +11,7 @@ import torch
 from torch_geometric.data import HeteroData
 
 from pyg_kgrec.data.schema import describe_dataset, validate_schema
-from pyg_kgrec.data.splits import FULL_TRAIN_RATIO, merge_splits, split_interactions
+from pyg_kgrec.data.splits import merge_splits, split_interactions
 from pyg_kgrec.errors import InputError
 from pyg_kgrec.nn.collaborative import CollaborativeGraph
 from pyg_kgrec.nn.models.popularity import Popularity
@@ -21,10 +21,11 @@ from pyg_kgrec.recommender.queries import warn_caller
 from pyg_kgrec.recommender.recommender import Recommender
 from pyg_kgrec.recommender.warm_start import WarmStart, WarmStartTrainer, check_warm_start
 from pyg_kgrec.registry import DEFAULT_MODEL, ModelClass, resolve_model_class
+from pyg_kgrec.settings import FULL_TRAIN_RATIO
 from pyg_kgrec.training.analysis import compute_analyses
 from pyg_kgrec.training.devices import resolve_device
 from pyg_kgrec.training.distributed import join_process_group
-from pyg_kgrec.training.evaluation import create_score_function
+from pyg_kgrec.training.evaluation import create_score_function, evaluate_scores
 from pyg_kgrec.training.experiment import Experiment, PreparedSplit, check_protocol, run_experiment
 from pyg_kgrec.training.metrics import parse_metric
 from pyg_kgrec.training.presets import resolve_hyperparameters, resolve_recipe
@@ -105,12 +106,20 @@ def train_recommender(
 
     with join_process_group(device) as shard:
         start_time = time.perf_counter()
-        split_options: dict[str, Any] = {} if shares is None else {"shares": tuple(shares)}
+        split_options: dict[str, Any] = (
+            {} if shares is None else {"shares": list(map(float, shares))}
+        )
         split = split_interactions(data, protocol, train_ratio, seed, **split_options)
         directory = None if checkpoint_directory is None else Path(checkpoint_directory)
-        trainer = Trainer(seed, show_progress, directory, keep_best_on_interrupt, shard=shard)
+        trainer = Trainer(
+            seed=int(seed),
+            show_progress=show_progress,
+            checkpoint_directory=directory,
+            keep_best_on_interrupt=keep_best_on_interrupt,
+            shard=shard,
+        )
         recipe = resolve_recipe(model_class, preset)
-        details = {"seed": seed, "train_ratio": train_ratio, **split_options}
+        details = {"seed": int(seed), "train_ratio": float(train_ratio), **split_options}
         if warm_start is not None:
             source = WarmStart(warm_start, data)
             split, details["warm_start"] = source.exclude_learned_rows(split)
@@ -124,18 +133,19 @@ def train_recommender(
         _ = prepared.graph, prepared.validation
         preparation_seconds = time.perf_counter() - start_time
 
-        experiment = run_experiment(prepared, model_class, hyperparameters, trainer, cutoffs)
-        baseline = run_experiment(prepared, Popularity, {}, Trainer(shard=shard), cutoffs)
-        result = {**experiment.summarize_run(), "recipe": recipe, **details}
+        experiment = run_experiment(prepared, model_class, hyperparameters, trainer, parts=())
+        has_analyses = protocol == "new-users" if analyses is None else analyses
+        try:
+            result = _evaluate_experiment(experiment, trainer, cutoffs, has_analyses)
+        except KeyboardInterrupt:
+            # The first Ctrl-C must not lose a finished fit. A second one ends the run.
+            if trainer.is_interrupted or not keep_best_on_interrupt:
+                raise
+            trainer.is_interrupted = True
+            result = _evaluate_experiment(experiment, trainer, cutoffs, has_analyses=False)
+        result |= {"recipe": recipe, **details, "dataset": describe_dataset(data)}
         result["fit_seconds"] += preparation_seconds
-        result["popularity"] = {part: value.metrics for part, value in baseline.evaluations.items()}
-        result["dataset"] = describe_dataset(data)
         result["min_rating"] = getattr(data, "read_report", {}).get("min_rating")
-        if analyses or (analyses is None and protocol == "new-users"):
-            score_items = create_score_function(experiment.fit.model, prepared.graph)
-            result["analyses"] = compute_analyses(
-                score_items, prepared.test, prepared.graph, cutoffs, seed
-            )
         result |= {"is_interrupted": trainer.is_interrupted, "is_refitted": False}
 
         merged = merge_splits(data)
@@ -146,6 +156,26 @@ def train_recommender(
         message = "Training was interrupted. The model is the best one so far, without a refit."
         warn_caller(message)
     return recommender
+
+
+def _evaluate_experiment(
+    experiment: Experiment, trainer: Trainer, cutoffs: list[int], has_analyses: bool
+) -> dict[str, Any]:
+    """Return the summary of a run, with the metrics of the model and of popularity."""
+    prepared, graph = experiment.prepared, experiment.prepared.graph
+    score_items = create_score_function(experiment.fit.model, graph)
+    evaluations = {
+        part: evaluate_scores(score_items, getattr(prepared, part), cutoffs, trainer.shard)
+        for part in ("validation", "test")
+    }
+    result = replace(experiment, evaluations=evaluations).summarize_run()
+    baseline = run_experiment(prepared, Popularity, {}, Trainer(shard=trainer.shard), cutoffs)
+    result["popularity"] = {part: value.metrics for part, value in baseline.evaluations.items()}
+    if has_analyses:
+        result["analyses"] = compute_analyses(
+            score_items, prepared.test, graph, cutoffs, trainer.seed
+        )
+    return result
 
 
 def _refit_model(

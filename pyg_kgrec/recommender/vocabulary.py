@@ -1,6 +1,7 @@
 """External ids and display labels of one node type."""
 
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from numbers import Integral, Real
 from typing import Any, Self
@@ -57,7 +58,7 @@ class Vocabulary:
 
     def describe_unknown_ids(self, ids: Sequence[str], indices: np.ndarray) -> str:
         """Count and name the ids whose index is -1."""
-        unknown = list(dict.fromkeys(ids[position] for position in np.flatnonzero(indices < 0)))
+        unknown = list(dict.fromkeys(itertools.compress(ids, indices < 0)))
         names = ", ".join(map(repr, unknown[:MAX_LISTED_IDS]))
         noun = f"unknown {self.node_type} id{'s' if len(unknown) > 1 else ''}"
         return f"{len(unknown):,} {noun}: {names}{', ...' if len(unknown) > MAX_LISTED_IDS else ''}"
@@ -74,8 +75,8 @@ class Vocabulary:
 def parse_ids(ids: ExternalIds, parameter: str) -> list[str]:
     """Return one id or an iterable of ids as strings. Integers are spelled as the readers do."""
     values: Any = ids.tolist() if hasattr(ids, "tolist") else ids
-    # Iterating over a DataFrame would yield its column names.
-    if isinstance(values, str | bytes | pd.DataFrame) or not isinstance(values, Iterable):
+    # A DataFrame or a mapping is rejected below, since iterating over it yields only its keys.
+    if isinstance(values, str | bytes | pd.DataFrame | Mapping) or not isinstance(values, Iterable):
         values = [values]
     return [value if isinstance(value, str) else _format_id(value, parameter) for value in values]
 

@@ -19,13 +19,13 @@ from pyg_kgrec.data.schema import (
     get_interaction_parts,
     sort_distinct_keys,
 )
-from pyg_kgrec.data.splits import FULL_TRAIN_RATIO, EvaluationProtocol
 from pyg_kgrec.errors import InputError
 from pyg_kgrec.nn.collaborative import CollaborativeGraph
 from pyg_kgrec.nn.models.base import RecommendationModel
 from pyg_kgrec.recommender.queries import warn_caller
 from pyg_kgrec.recommender.recommender import Recommender
 from pyg_kgrec.registry import ModelClass, get_model_name
+from pyg_kgrec.settings import FULL_TRAIN_RATIO, EvaluationProtocol
 from pyg_kgrec.training.evaluation import EvaluationSet
 from pyg_kgrec.training.trainer import FitResult, Trainer
 

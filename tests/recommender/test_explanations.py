@@ -104,7 +104,7 @@ def test_a_known_and_a_new_user_with_one_history_have_the_same_paths():
 def test_a_sentence_does_not_identify_another_user():
     paths = get_recommender("lightgcn").explain_recommendation(None, "i4", history_item_ids=["i0"])
     sentence = 'You liked "Film 0", which was also liked by another user, who liked "Film 4".'
-    assert set(paths["explanation"]) == {sentence}
+    assert paths["explanation"].tolist() == [sentence]
 
 
 def test_user_attributes_and_original_relation_names_occur_in_paths():

@@ -29,7 +29,7 @@ def rewrite_manifest(path, **changes):
     tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
     manifest = json.loads(tensors["manifest"].numpy().tobytes()) | changes
     tensors["manifest"] = torch.tensor(list(json.dumps(manifest).encode()), dtype=torch.uint8)
-    save_file(tensors, path, METADATA)
+    save_file(tensors, path, METADATA | {"crc32": model_file.compute_checksum(tensors)})
 
 
 def fit_items(item_ids):
@@ -85,6 +85,14 @@ def test_a_truncated_file_is_refused(path, kept_share):
 def test_a_foreign_or_newer_file_is_refused(path, metadata, message):
     save_file({"weight": torch.ones(2)}, path, metadata)
     with pytest.raises(InputError, match=message):
+        load_recommender(path)
+
+
+def test_a_flipped_bit_is_detected(path):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+    with pytest.raises(InputError, match="checksum does not match"):
         load_recommender(path)
 
 

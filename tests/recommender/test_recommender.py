@@ -160,6 +160,7 @@ def test_all_users_are_streamed_in_bounded_batches(monkeypatch):
         ("recommend_items", {"user_ids": [None]}, "user_ids must hold strings or integers"),
         ("recommend_items", {"user_ids": [float("nan")]}, "user_ids must hold"),
         ("recommend_items", {"user_ids": pd.DataFrame({"user_id": ["u0"]})}, "user_ids must hold"),
+        ("recommend_items", {"user_ids": {"new": ["i0"]}}, "user_ids must hold"),
         ("recommend_items", {"user_histories": ["i0"]}, "must map user ids"),
         ("recommend_items", {"unknown_users": "skp"}, "Did you mean 'skip'"),
         ("score_pairs", {"user_ids": ["u0", "u1"], "item_ids": ["i0"] * 3}, "got 2 and 3"),

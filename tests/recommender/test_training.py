@@ -62,6 +62,20 @@ def test_an_interrupt_keeps_the_evaluated_model(monkeypatch, interrupted_call):
         train_recommender(get_dataset(), "lightkg", max_epochs=4, keep_best_on_interrupt=False)
 
 
+def test_an_interrupted_evaluation_keeps_the_model(monkeypatch):
+    expected = get_recommender()
+
+    def raise_interrupt(*arguments):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("pyg_kgrec.recommender.training.evaluate_scores", raise_interrupt)
+    with pytest.warns(DataWarning, match="interrupted"):
+        recommender = train_recommender(get_dataset(), "lightkg", device="cpu", max_epochs=2)
+    assert recommender.metrics == expected.metrics
+    assert not recommender.result["is_refitted"]
+
+
 def test_a_diverged_run_is_an_error():
     with pytest.raises(DivergenceError):
         train_recommender(get_dataset(), BiasedFactorization, scale=float("nan"))
