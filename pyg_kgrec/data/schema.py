@@ -37,9 +37,14 @@ def decode_pairs(keys: Tensor, num_columns: int) -> Tensor:
     return torch.stack([rows, keys - rows * num_columns])
 
 
+def has_numpy_view(tensor: Tensor) -> bool:
+    """Return whether `tensor.numpy()` works: on a CPU, and outside `torch.func` transforms."""
+    return tensor.is_cpu and not torch._C._are_functorch_transforms_active()
+
+
 def sort_distinct_keys(keys: Tensor) -> Tensor:
     """Return the distinct values in ascending order."""
-    if not keys.is_cpu:
+    if not has_numpy_view(keys):
         return keys.unique()
     # NumPy's vectorised sort is several times faster than torch.unique.
     return torch.from_numpy(np.sort(keys.numpy())).unique_consecutive()

@@ -6,6 +6,8 @@ from torch_geometric.data import HeteroData
 
 from pyg_kgrec.data.schema import create_hetero_data
 
+RANDOM_STREAM = 2  # `split_interactions` draws from streams 0 and 1 of a seed.
+
 
 def generate_demo_dataset(num_users: int = 300, num_authors: int = 60, seed: int = 0) -> HeteroData:
     """Generate a dataset whose signal only the KG carries.
@@ -13,7 +15,7 @@ def generate_demo_dataset(num_users: int = 300, num_authors: int = 60, seed: int
     Each user consumes 6 books of one author, and no two users share a book. Interactions therefore
     say nothing about a held-out book, and `written_by` identifies it. `published_by` is noise.
     """
-    rng = np.random.default_rng(seed)
+    rng = np.random.default_rng([seed, RANDOM_STREAM])
     books_per_user, num_publishers = 6, 10
     num_items = num_users * books_per_user
     user_index = np.repeat(np.arange(num_users), books_per_user)
@@ -44,7 +46,7 @@ def generate_power_law_dataset(num_interactions: int, seed: int = 0) -> HeteroDa
     a user's rows lie in the user's community, and the KG names each item's community. The
     difficulty of the task is therefore independent of its size.
     """
-    rng = np.random.default_rng(seed)
+    rng = np.random.default_rng([seed, RANDOM_STREAM])
     community_size = 100
     num_users = max(num_interactions // 20, 1)
     num_communities = max(num_interactions // (50 * community_size), 2)

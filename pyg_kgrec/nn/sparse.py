@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from pyg_kgrec.data.schema import has_numpy_view
 from pyg_kgrec.errors import InputError
 
 MAX_ENTRIES = 2**31 - 1  # Layouts use int32 indices.
@@ -36,7 +37,7 @@ def cached_tensors[T](method: Callable[[Any], T]) -> cached_property[T]:
 def compute_sort_order(keys: Tensor, num_keys: int) -> Tensor:
     """Return the stable ascending order of integer `keys` in [0, num_keys)."""
     shift = keys.numel().bit_length()
-    if not keys.is_cpu or shift + num_keys.bit_length() > 63:
+    if not has_numpy_view(keys) or shift + num_keys.bit_length() > 63:
         return keys.argsort(stable=True)
     # NumPy's vectorised sort of (key, position) words is several times faster than any argsort.
     words = keys.numpy().astype(np.int64) << shift

@@ -15,6 +15,7 @@ class LightGCN(LinearPropagationModel):
     """Symmetrically normalised propagation over the interactions, without the KG."""
 
     supported_protocols = frozenset({EvaluationProtocol.TRANSDUCTIVE, EvaluationProtocol.NEW_USERS})
+    node_types = ("user", "item")
     search_space = {**LinearPropagationModel.search_space, "num_layers": [1, 2, 3, 4]}
     paper_search_space = {**LinearPropagationModel.paper_search_space, "num_layers": [1, 2, 3, 4]}
 

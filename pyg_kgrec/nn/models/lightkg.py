@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from pyg_kgrec.data.flatten import GraphSizes
+from pyg_kgrec.data.schema import NODE_TYPES
 from pyg_kgrec.errors import InputError
 from pyg_kgrec.nn.collaborative import CollaborativeGraph
 from pyg_kgrec.nn.conv.lightkg_conv import LightKGConv
@@ -68,8 +69,8 @@ class LightKG(LinearPropagationModel):
         self.reset_parameters()
 
     @property
-    def has_kg(self) -> bool:
-        return self.use_kg
+    def node_types(self) -> tuple[str, ...]:  # type: ignore[override]
+        return NODE_TYPES if self.use_kg else NODE_TYPES[:2]
 
     def reset_parameters(self) -> None:
         super().reset_parameters()

@@ -1,24 +1,22 @@
 """The shared structure of LightGCN and LightKG: a node table, linear layers, and their mean."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from pyg_kgrec.data.flatten import GraphSizes
 from pyg_kgrec.nn.collaborative import CollaborativeGraph, UserQueries
-from pyg_kgrec.nn.dropout import TableDropout
 from pyg_kgrec.nn.graph import RelationalGraph, invert_sqrt
 from pyg_kgrec.nn.hyperparameters import Hyperparameter
 from pyg_kgrec.nn.linear_paths import LinearPathFinder
-from pyg_kgrec.nn.models.embedding import EmbeddingEncoding, EmbeddingModel
+from pyg_kgrec.nn.models.embedding import EmbeddingEncoding
+from pyg_kgrec.nn.models.node_table import NodeTableModel
 from pyg_kgrec.nn.paths import PathFinder
 from pyg_kgrec.nn.sparse import sum_rows
 
 
-class LinearPropagationModel(EmbeddingModel):
+class LinearPropagationModel(NodeTableModel):
     """Embeds a node as the mean of layers 0 to `num_layers` of a linear propagation."""
 
     new_user_method = "propagated from the history"
@@ -37,26 +35,9 @@ class LinearPropagationModel(EmbeddingModel):
     num_layers = Hyperparameter(3, minimum=0, maximum=32)
     user_table_scale = Hyperparameter(1.0, minimum=0)
 
-    def __init__(self, sizes: GraphSizes, **hyperparameters: Any) -> None:
-        super().__init__(sizes, **hyperparameters)
-        num_nodes = sizes.num_nodes if self.has_kg else sizes.num_users + sizes.num_items
-        self.embedding = torch.nn.Parameter(torch.empty(num_nodes, self.embedding_dim))
-        self.table_dropout = TableDropout(self.dropout)
-
     @property
     def has_kg(self) -> bool:
-        return False
-
-    @property
-    def is_capturable(self) -> bool:
-        return True
-
-    def reset_parameters(self) -> None:
-        self.initialize_table(self.embedding.data[: self.sizes.num_users])
-        self.initialize_table(self.embedding.data[self.sizes.num_users :])
-
-    def get_indexed_state(self) -> Mapping[str, tuple[str, ...]]:
-        return {"embedding": ("user", "item", "entity") if self.has_kg else ("user", "item")}
+        return "entity" in self.node_types
 
     def select_graph(self, graph: CollaborativeGraph) -> CollaborativeGraph:
         """Return the part of `graph` that the model propagates over."""
