@@ -13,7 +13,7 @@ from torch_geometric.nn import MessagePassing
 
 from pyg_kgrec.data import load_dataset, split_interactions
 from pyg_kgrec.nn import CollaborativeGraph, SimpleRec, SimpleRecConv
-from pyg_kgrec.training.devices import resolve_device
+from pyg_kgrec.training.devices import resolve_device, retain_freed_memory
 from pyg_kgrec.training.experiment import PreparedSplit
 from pyg_kgrec.training.ranking import rank_items
 from pyg_kgrec.training.trainer import Trainer
@@ -93,4 +93,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    with retain_freed_memory():  # As in a fit. Page faults would slow plain PyG the most.
+        main()

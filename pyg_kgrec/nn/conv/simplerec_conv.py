@@ -74,17 +74,11 @@ class SimpleRecConv(RelationalConv):
     def compute_edge_weight(self, x: Tensor, graph: RelationalGraph) -> Tensor:
         return get_mean_weight(graph, x.dtype)
 
-    def _transform_pairs(self, x: Tensor, layout: GateLayout) -> tuple[Tensor, Tensor]:
+    def _transform_pairs(self, x: Tensor, layout: GateLayout) -> Tensor:
         """Apply `weight[r]` once per (target, relation) and per (source, relation) pair."""
         if x.size(1) != self.channels:
             raise InputError(f"x must have channels={self.channels} columns, got {x.size(1)}.")
-        target_weight = source_weight = self.weight
-        if self.gate == "concatenation":
-            target_weight, source_weight = self.weight.chunk(2, dim=1)
-        return (
-            layout.target.transform_nodes(x, target_weight),
-            layout.source.transform_nodes(x, source_weight),
-        )
+        return layout.transform_nodes(x, self.weight.unflatten(1, (-1, self.channels)))
 
     def message(
         self, x_j: Tensor, edge_weight: Tensor, target_term: Tensor, source_term: Tensor
@@ -102,9 +96,8 @@ class SimpleRecConv(RelationalConv):
         target_term = source_term = x[:0]
         if self.gate != "none":
             layout = get_gate_layout(graph.structure)
-            target_term, source_term = self._transform_pairs(x, layout)
-            target_term = target_term.index_select(0, layout.target.edge_slot)
-            source_term = source_term.index_select(0, layout.source.edge_slot)
+            terms = self._transform_pairs(x, layout)
+            target_term, source_term = (terms.index_select(0, slot) for slot in layout.edge_slots)
         return self.propagate(
             edge_index,
             x=x,
@@ -122,8 +115,8 @@ class SimpleRecConv(RelationalConv):
             layout = get_gate_layout(graph.structure)
             terms = self._transform_pairs(x, layout)
             if self.gate == "concatenation":
-                return aggregate_gated(x, *terms, edge_weight, layout)
-            edge_weight = edge_weight * layout.pattern.sample_products(*terms).sigmoid()
+                return aggregate_gated(x, terms, edge_weight, layout)
+            edge_weight = edge_weight * layout.pattern.sample_products(terms, terms).sigmoid()
         return SparseMatrix(graph.structure.pattern, edge_weight) @ x
 
     def update_nodes(self, x: Tensor, aggregated: Tensor) -> Tensor:

@@ -103,9 +103,7 @@ class FeatureModel(EmbeddingModel):
         step_share = self.new_item_step_share if has_new_items else self.item_step_share
         batch_size = self.batch_size or math.ceil(self.mask_share * sizes.num_interactions)
         num_negatives = self.num_negatives or 1
-        softmax = MaskedSoftmax(
-            graph, batch_size, num_negatives, self.user_weight_exponent, self.use_cold_negatives
-        )
+        softmax = MaskedSoftmax(graph, batch_size, num_negatives, self.user_weight_exponent)
 
         def sample_batches(generator: torch.Generator) -> Iterator[Batch]:
             for mask, tail_items in softmax.sample_batches(generator):
