@@ -15,6 +15,7 @@ from pyg_kgrec.nn.conv.compiled import aggregate_opaquely, create_layer_handle
 from pyg_kgrec.nn.graph import RelationalGraph
 
 HETERO_ADVICE = "For a heterogeneous graph, wrap the layer in HeteroKGConv instead of to_hetero."
+CUDA_SIZE_FACTOR = 64  # On a GPU, kernel launches dominate up to much larger graphs.
 
 
 class RelationalConv(MessagePassing, ABC):
@@ -30,11 +31,10 @@ class RelationalConv(MessagePassing, ABC):
         **kwargs: Arguments of `MessagePassing`, such as `flow`. `aggr` must be a sum.
 
     Attributes:
-        min_fused_elements: `propagate` serves inputs with a smaller `num_edges * channels`, on
-            which it is faster than the kernel.
+        min_fused_elements: On a CPU, `propagate` is faster below this `num_edges * channels`.
     """
 
-    min_fused_elements = 2**15
+    min_fused_elements = 2**17
 
     def __init__(self, num_relations: int, **kwargs: Any) -> None:
         if num_relations < 1:
@@ -73,6 +73,11 @@ class RelationalConv(MessagePassing, ABC):
     def update_nodes(self, x: Tensor, aggregated: Tensor) -> Tensor:
         """Combine each node's input with its aggregated messages."""
         return aggregated
+
+    def prefers_fused(self, x: Tensor, graph: RelationalGraph, edge_weight: Tensor | None) -> bool:
+        """Whether `aggregate_fused` is faster than `propagate` on this input."""
+        factor = 1 if x.is_cpu else CUDA_SIZE_FACTOR
+        return graph.num_edges * x.size(1) >= factor * self.min_fused_elements
 
     def forward(
         self,
@@ -210,7 +215,7 @@ class RelationalConv(MessagePassing, ABC):
             if graph.edge_mask is not None:
                 edge_weight = edge_weight * graph.edge_mask
             edge_weight = edge_weight.to(x.dtype)
-        if graph.num_edges * x.size(1) >= self.min_fused_elements and not self._is_observed():
+        if not self._is_observed() and self.prefers_fused(x, graph, edge_weight):
             return self.aggregate_fused(x, graph, edge_weight)
         if edge_weight is None:
             edge_weight = self.compute_edge_weight(x, graph)

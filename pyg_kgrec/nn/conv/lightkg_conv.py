@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from pyg_kgrec.nn.conv.base import RelationalConv
+from pyg_kgrec.nn.conv.lightkg_kernel import propagate_relations, supports_input
 from pyg_kgrec.nn.graph import RelationalGraph
 
 
@@ -49,9 +50,15 @@ class LightKGConv(RelationalConv):
     ) -> Tensor:
         return self.propagate(edge_index, x=x, edge_type=graph.edge_type, edge_weight=edge_weight)
 
+    def prefers_fused(self, x: Tensor, graph: RelationalGraph, edge_weight: Tensor | None) -> bool:
+        has_own_kernel = edge_weight is None and supports_input(x, self.weight, graph)
+        return has_own_kernel or super().prefers_fused(x, graph, edge_weight)
+
     def aggregate_fused(
         self, x: Tensor, graph: RelationalGraph, edge_weight: Tensor | None
     ) -> Tensor:
+        if edge_weight is None and supports_input(x, self.weight, graph):
+            return propagate_relations(x, self.weight, graph)
         if edge_weight is None and x.dtype == torch.float64:
             edge_weight = self.compute_edge_weight(x, graph)
         return graph.create_propagation(self.weight, edge_weight)(x)

@@ -126,7 +126,7 @@ class KGAT(NodeTableModel):
         (group,) = super().get_parameter_groups()
         learning_rate = self.learning_rate * self.dense_learning_rate_scale
         return [
-            {**group, "params": [self.embedding]},
+            {**group, "params": list(self.parameters(recurse=False))},
             {**group, "params": list(self.node_updates.parameters()), "lr": learning_rate},
         ]
 

@@ -10,11 +10,13 @@ from tests.nn.conv.helper import CASES
 @dataclass
 class LayerCase:
     name: str
-    min_fused_elements: int
+    is_fused: bool
 
     def create_layer(self, dtype=torch.float64, **kwargs):
         conv = CASES[self.name][0](helper.CHANNELS, helper.NUM_RELATIONS, **kwargs).to(dtype)
-        conv.min_fused_elements = self.min_fused_elements
+        conv.min_fused_elements = 0
+        if not self.is_fused:
+            conv.register_message_forward_hook(lambda *arguments: None)
         generator = torch.Generator().manual_seed(0)
         for parameter in conv.parameters():
             parameter.data.uniform_(-0.7, 0.7, generator=generator)
@@ -30,10 +32,10 @@ class LayerCase:
 
 @pytest.fixture(params=CASES)
 def fused_case(request):
-    return LayerCase(request.param, 0)
+    return LayerCase(request.param, True)
 
 
-@pytest.fixture(params=[0, 2**62], ids=["fused", "propagate"])
+@pytest.fixture(params=[True, False], ids=["fused", "propagate"])
 def case(request, fused_case):
     """Every layer, on each of its two aggregation paths."""
     return LayerCase(fused_case.name, request.param)
