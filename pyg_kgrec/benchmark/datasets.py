@@ -11,13 +11,9 @@ from torch_geometric.data import HeteroData
 from pyg_kgrec.benchmark.settings import StudySettings
 from pyg_kgrec.data.loading import load_dataset
 from pyg_kgrec.data.schema import describe_dataset, validate_schema
-from pyg_kgrec.data.splits import (
-    FULL_TRAIN_RATIO,
-    parse_protocol,
-    split_interactions,
-    validate_train_ratio,
-)
+from pyg_kgrec.data.splits import split_interactions
 from pyg_kgrec.errors import InputError
+from pyg_kgrec.settings import FULL_TRAIN_RATIO
 from pyg_kgrec.training.experiment import PreparedSplit
 
 MAX_CACHED_SPLITS = 2
@@ -39,9 +35,6 @@ class StudyDataset:
 
 def load_datasets(settings: StudySettings) -> dict[str, StudyDataset]:
     """Return the datasets of `settings` by name."""
-    protocol = str(parse_protocol(settings.protocol))
-    for train_ratio in settings.train_ratios:
-        validate_train_ratio(train_ratio)
     split_options = {"shares": tuple(settings.shares)} if settings.shares else {}
     datasets = {}
     for entry in settings.datasets:
@@ -54,7 +47,7 @@ def load_datasets(settings: StudySettings) -> dict[str, StudyDataset]:
             raise InputError(
                 f"Two datasets are named {name!r}. Rename a directory, or set data.dataset_name."
             )
-        datasets[name] = StudyDataset(data, description, source, protocol, split_options)
+        datasets[name] = StudyDataset(data, description, source, settings.protocol, split_options)
     return datasets
 
 

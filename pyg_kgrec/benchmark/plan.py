@@ -15,8 +15,8 @@ from pyg_kgrec.benchmark.variants import (
     list_variants,
     resolve_variant,
 )
-from pyg_kgrec.data.splits import FULL_TRAIN_RATIO
 from pyg_kgrec.errors import InputError
+from pyg_kgrec.settings import FULL_TRAIN_RATIO
 from pyg_kgrec.training.experiment import PreparedSplit
 from pyg_kgrec.training.ranking import validate_top_k
 

@@ -18,7 +18,7 @@ from pyg_kgrec.benchmark.pool import (
 )
 from pyg_kgrec.benchmark.progress import track_progress
 from pyg_kgrec.benchmark.records import Cell, Manifest, compute_digest
-from pyg_kgrec.benchmark.report.build import BenchmarkResult, build_report
+from pyg_kgrec.benchmark.report.build import OUTPUT_FILES, BenchmarkResult, build_report
 from pyg_kgrec.benchmark.settings import convert_to_list, find_label
 from pyg_kgrec.benchmark.store import StudyLocation, StudyStore
 from pyg_kgrec.benchmark.study_file import load_settings
@@ -69,6 +69,7 @@ def run_benchmark(
     rerun_labels = [find_label("model to rerun", name, labels) for name in convert_to_list(rerun)]
     request = plan.request | {"has_database": storage_url is not None}
     directory = Path(output_directory or _select_default_directory(request))
+    _check_output_directory(directory)
     location = StudyLocation(directory, storage_url, study_name or min(plan.datasets))
     with location.open_stores() as (store, local_store):
         manifest = _register_request(store, local_store, plan, request, rerun_labels)
@@ -94,6 +95,16 @@ def _select_default_directory(request: Manifest) -> Path:
     if stored["has_database"] != request["has_database"] or find_study_conflicts(stored, request):
         return subdirectory
     return DEFAULT_OUTPUT_DIRECTORY
+
+
+def _check_output_directory(directory: Path) -> None:
+    """Refuse to overwrite a file that no study wrote. A study creates its journal first."""
+    for name in OUTPUT_FILES:
+        if (directory / name).exists() and not (directory / JOURNAL_FILE).exists():
+            raise InputError(
+                f"{directory / name} exists and would be overwritten, but {directory} holds no "
+                "study. Use another --output-directory."
+            )
 
 
 def _register_request(

@@ -10,6 +10,12 @@ from typing import Any
 
 from pyg_kgrec.errors import InputError, describe_unknown_name
 from pyg_kgrec.registry import BUILT_IN_MODELS, ModelClass, get_model_name, validate_model_name
+from pyg_kgrec.settings import (
+    FULL_TRAIN_RATIO,
+    parse_protocol,
+    validate_preset,
+    validate_train_ratio,
+)
 
 BASELINE_MODEL = "popularity"
 SAMPLERS = ("tpe", "gp")
@@ -48,7 +54,7 @@ class StudySettings:
     dataset_options: Mapping[str, Any] = field(default_factory=dict)
     models: Sequence[ModelVariant] = ()
     rankings: Mapping[str, str | Path] = field(default_factory=dict)
-    train_ratios: Sequence[float] = (0.8,)
+    train_ratios: Sequence[float] = (FULL_TRAIN_RATIO,)
     num_trials: int = 30
     num_seeds: int = 5
     protocol: str = "transductive"
@@ -98,8 +104,11 @@ def parse_settings(values: Mapping[str, Any]) -> StudySettings:
             values[name] = list(map(int if element_type is Integral else float, values[name]))
     values["models"] = parse_variants(values.get("models", ()))
     settings = StudySettings(**values)
-    check_range("num_trials", settings.num_trials, 0, MAX_TRIALS)
-    check_range("num_seeds", settings.num_seeds, 1, MAX_SEEDS)
+    validate_preset(settings.preset)
+    for train_ratio in settings.train_ratios:
+        validate_train_ratio(train_ratio)
+    _check_range("num_trials", settings.num_trials, 0, MAX_TRIALS)
+    _check_range("num_seeds", settings.num_seeds, 1, MAX_SEEDS)
     if settings.sampler not in SAMPLERS:
         raise InputError(describe_unknown_name("sampler", settings.sampler, SAMPLERS))
     if settings.shares is not None:
@@ -111,6 +120,7 @@ def parse_settings(values: Mapping[str, Any]) -> StudySettings:
         raise InputError("No dataset: pass DATASET, or a study file (--study-file) with datasets.")
     return replace(
         settings,
+        protocol=str(parse_protocol(settings.protocol)),
         train_ratios=list(dict.fromkeys(settings.train_ratios)),
         top_k=sorted(set(settings.top_k)),
         num_trials=int(settings.num_trials),
@@ -124,7 +134,7 @@ def convert_to_list(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple | range) else [value]
 
 
-def check_range(name: str, value: int, minimum: int, maximum: int) -> None:
+def _check_range(name: str, value: int, minimum: int, maximum: int) -> None:
     if not minimum <= value <= maximum:
         flag = "--" + name.replace("_", "-")
         raise InputError(f"{name} ({flag}) must be in [{minimum}, {maximum}], got {value}.")

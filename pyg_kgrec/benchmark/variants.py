@@ -12,7 +12,6 @@ from typing import Any
 from pyg_kgrec.benchmark.records import compute_digest, convert_to_json
 from pyg_kgrec.benchmark.search import SearchSpace
 from pyg_kgrec.benchmark.settings import BASELINE_MODEL, ModelVariant, StudySettings
-from pyg_kgrec.data.splits import parse_protocol
 from pyg_kgrec.errors import InputError, describe_unknown_name
 from pyg_kgrec.registry import (
     BUILT_IN_MODELS,
@@ -21,6 +20,7 @@ from pyg_kgrec.registry import (
     get_model_name,
     resolve_model_class,
 )
+from pyg_kgrec.settings import parse_protocol
 from pyg_kgrec.training.experiment import check_protocol
 from pyg_kgrec.training.metrics import parse_metric
 from pyg_kgrec.training.presets import resolve_hyperparameters, resolve_recipe

@@ -109,6 +109,13 @@ def test_another_study_is_refused_and_changes_nothing(keywords, message):
     assert Path("output/study.jsonl").read_bytes() == journal
 
 
+def test_a_file_that_no_study_wrote_is_not_overwritten():
+    Path("results.csv").write_text("mine")
+    with pytest.raises(InputError, match="would be overwritten"):
+        run_study(output_directory=".")
+    assert Path("results.csv").read_text() == "mine"
+
+
 def test_changed_data_is_refused():
     run_study()
     write_dataset(Path("shop"), seed=1)

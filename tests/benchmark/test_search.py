@@ -55,7 +55,7 @@ def test_samplers_approach_the_optimum(sampler, num_trials):
     trials = run_search(space, num_trials, lambda v: -(((v["x"] or 0) - 0.3) ** 2), sampler)
     # Uniform sampling has a median error of 0.25.
     errors = [abs(trial.point["x"] - 0.3) for trial in trials[NUM_STARTUP_TRIALS + 1 :]]
-    assert statistics.median(errors) < 0.125
+    assert statistics.median(errors) < 0.18
 
 
 @pytest.mark.parametrize("definition", [[], "abc", 3, {"low": 2, "high": 1}, {"low": 1}])

@@ -20,6 +20,11 @@ from pyg_kgrec.benchmark.store import StudyLocation
 from pyg_kgrec.errors import InputError
 from pyg_kgrec.files import write_atomically
 
+OUTPUT_FILES = (
+    *("report.html", "results.csv", "results.md", "results.tex"),
+    *("summary.csv", "user_metrics.parquet"),
+)
+
 
 @dataclass(frozen=True)
 class BenchmarkResult:
