@@ -16,8 +16,6 @@ class LightGCN(LinearPropagationModel):
 
     supported_protocols = frozenset({EvaluationProtocol.TRANSDUCTIVE, EvaluationProtocol.NEW_USERS})
     node_types = ("user", "item")
-    search_space = {**LinearPropagationModel.search_space, "num_layers": [1, 2, 3, 4]}
-    paper_search_space = {**LinearPropagationModel.paper_search_space, "num_layers": [1, 2, 3, 4]}
 
     def __init__(self, sizes: GraphSizes, **hyperparameters: Any) -> None:
         super().__init__(sizes, **hyperparameters)

@@ -37,10 +37,8 @@ class LightKG(LinearPropagationModel):
     """
 
     supported_protocols = frozenset(EvaluationProtocol)
-    search_space = {**LinearPropagationModel.search_space, "num_layers": [1, 2, 3, 4]}
     paper_search_space = {
         **LinearPropagationModel.paper_search_space,
-        "num_layers": [1, 2, 3, 4],
         "beta_u": _BETAS,
         "beta_i": _BETAS,
     }

@@ -23,13 +23,23 @@ class LinearPropagationModel(NodeTableModel):
     default_hyperparameters = {
         "similarity": "cosine",
         "norm_offset": 3.0,
-        "temperature": 0.15,
+        "temperature": 0.14,
         "popularity_weight": 0.85,
-        "learning_rate": 0.03,
+        "learning_rate": 0.035,
         "initial_std": 0.02,
-        "dropout": 0.4,
+        "dropout": 0.3,
+        "user_weight_exponent": 0.5,
         "early_stopping_epochs": 6,
     }
+    search_space = {
+        "num_layers": [2, 3, 4],
+        "learning_rate": [0.02, 0.035, 0.06],
+        "temperature": [0.1, 0.14, 0.2, 0.3],
+        "norm_offset": [1.0, 3.0, 6.0],
+        "weight_decay_scale": [0.3, 1.0, 3.0],
+        "user_table_scale": [0.0, 1.0],
+    }
+    paper_search_space = {**NodeTableModel.paper_search_space, "num_layers": [1, 2, 3, 4]}
     paper_hyperparameters = {"num_layers": 2, "user_table_scale": 1.0}
 
     num_layers = Hyperparameter(3, minimum=0, maximum=32)
