@@ -64,32 +64,33 @@ class Member:
 
 def _configure_ease(sizes: GraphSizes) -> dict[str, Any]:
     # The solve is cubic in the items, so only enough interactions justify a large one.
-    return {"max_items": min(max(sizes.num_interactions // 20, 4000), 10_000)}
+    max_items = min(max(sizes.num_interactions // 20, 4000), 10_000)
+    return {"max_items": max_items, "degree_l2_weight": 1.0, "user_degree_exponent": 0.5}
+
+
+def _configure_lightpath(sizes: GraphSizes) -> dict[str, Any]:
+    # Longer paths help on sparse graphs. On large ones, the other members cover them.
+    return {"num_layers": 2, "max_epochs": 5} if sizes.num_edges > 10**6 else {}
 
 
 def _configure_dot_product(sizes: GraphSizes) -> dict[str, Any]:
-    return {"early_stopping_epochs": 5}
-
-
-def _configure_cosine(sizes: GraphSizes) -> dict[str, Any]:
     return {
-        "similarity": "cosine",
-        "user_table_scale": 0.0,
-        "num_layers": 4,
-        "learning_rate": 0.04,
-        "weight_decay_scale": 0.3,
-        "initial_std": 0.1,
-        "dropout": 0.2,
-        "popularity_weight": 0.85,
+        "similarity": "dot",
+        "num_layers": 2,
+        "learning_rate": 0.005,
+        "relation_learning_rate": 0.003,
+        "initial_std": 0.003,
+        "dropout": 0.1,
+        "popularity_weight": 0.75,
         "early_stopping_epochs": 5,
     }
 
 
-# In the order of fitting: the cheapest first, so that an interrupted fit has the most members.
+# In the order of fitting, so that an interrupted fit has the cheapest and most useful members.
 MEMBERS = {
     "itemknn": Member(ItemKNN, 0.05, log_offset=0.03),
-    "ease": Member(EASE, 0.15, _configure_ease, log_offset=0.01),
-    "lightkg_dot": Member(LightKG, 0.3, _configure_dot_product),
-    "lightpath": Member(LightPath, 0.35, max_user_edge_product=1e12),
-    "lightkg_cosine": Member(LightKG, 0.35, _configure_cosine, max_user_edge_product=1e11),
+    "ease": Member(EASE, 0.1, _configure_ease, log_offset=0.01),
+    "lightkg": Member(LightKG, 0.45),
+    "lightpath": Member(LightPath, 0.35, _configure_lightpath, max_user_edge_product=1e12),
+    "lightkg_dot": Member(LightKG, 0.15, _configure_dot_product, max_user_edge_product=1e11),
 }

@@ -129,7 +129,7 @@ def test_an_interrupt_keeps_the_fitted_members():
         raise KeyboardInterrupt
 
     model = fit_ensemble(Trainer(keep_best_on_interrupt=True, epoch_callback=interrupt_fit))
-    assert model.omitted_members["lightkg_cosine"] == "the fit was interrupted"
+    assert model.omitted_members["lightkg_dot"] == "the fit was interrupted"
     assert score_users(model).isfinite().all()
 
 

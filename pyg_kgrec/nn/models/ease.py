@@ -62,7 +62,7 @@ class EASE(ItemItemModel):
     def get_initial_values(self) -> Mapping[str, float]:
         sizes = self.sizes
         history_length = max(sizes.num_interactions / sizes.num_users, 1)
-        estimate = 60 * history_length ** (0.5 - self.user_degree_exponent)
+        estimate = 30 * history_length ** (0.5 - self.user_degree_exponent)
         return {"l2_weight": min(_L2_WEIGHTS, key=lambda value: abs(math.log(value / estimate)))}
 
     def fit_weights(self, graph: CollaborativeGraph) -> None:

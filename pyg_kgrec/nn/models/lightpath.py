@@ -15,6 +15,8 @@ from pyg_kgrec.nn.collaborative import CollaborativeGraph, UserQueries
 from pyg_kgrec.nn.hyperparameters import Hyperparameter
 from pyg_kgrec.nn.models.base import Batch, GraphEncoding, RecommendationModel, Shard, TrainingPhase
 from pyg_kgrec.nn.models.lightpath_graph import (
+    NUM_ITEM_FEATURES,
+    NUM_POPULARITY_FEATURES,
     LayeredPathSearch,
     PathGraph,
     compute_prior_features,
@@ -38,6 +40,7 @@ class PathEncoding(GraphEncoding):
     path_graph: PathGraph
     matrices: list[SparseMatrix]
     item_bias: Tensor
+    term_weight: Tensor  # [num_layers, 2, num_items]
 
 
 class LightPath(RecommendationModel[PathEncoding]):
@@ -71,7 +74,9 @@ class LightPath(RecommendationModel[PathEncoding]):
         # Per layer, one term for the paths that end in an interaction and one for the others.
         self.log_scale = Parameter(torch.full((num_layers, 2), math.log(INITIAL_SCALE)))
         self.term_weight = Parameter(torch.full((num_layers, 2), 0.5))
-        self.item_coefficients = Parameter(torch.zeros(5))
+        # A term's weight varies with the scored item, linearly in its popularity features.
+        self.term_coefficients = Parameter(torch.zeros(num_layers, 2, NUM_POPULARITY_FEATURES))
+        self.item_coefficients = Parameter(torch.zeros(NUM_ITEM_FEATURES))
         self.item_relation_coefficients = Parameter(torch.zeros(num_relations, 3))
 
     @classmethod
@@ -122,7 +127,9 @@ class LightPath(RecommendationModel[PathEncoding]):
             item_features @ self.item_coefficients + node_bias[graph.sizes.get_node_slice("item")]
         )
         item_bias = 0.5 * graph.item_popularity.log1p() + COEFFICIENT_STEP * offset
-        return PathEncoding(graph, path_graph, matrices, item_bias)
+        term_offset = self.term_coefficients @ item_features[:, :NUM_POPULARITY_FEATURES].t()
+        term_weight = self.term_weight.unsqueeze(2) + COEFFICIENT_STEP * term_offset
+        return PathEncoding(graph, path_graph, matrices, item_bias, term_weight)
 
     def compute_history_weight(self, history_length: Tensor) -> Tensor:
         """Return the value that each item of a history starts with."""
@@ -147,7 +154,7 @@ class LightPath(RecommendationModel[PathEncoding]):
         scores = encoding.item_bias.unsqueeze(1).expand_as(history)
         for term, values in self._propagate(encoding, history):
             scale = self.log_scale[term].exp() * history_weight
-            scores = _AddLogTerm.apply(scores, values, scale, self.term_weight[term])
+            scores = _AddLogTerm.apply(scores, values, scale, encoding.term_weight[term])
         return scores
 
     def _expand_histories(self, queries: UserQueries) -> Tensor:
@@ -165,7 +172,8 @@ class LightPath(RecommendationModel[PathEncoding]):
             rates = torch.zeros_like(scales)
             for term, values in self._propagate(encoding, history):
                 if (value := values[item_index, 0]) > 0:
-                    rates[term] = self.term_weight[term] * (scales[term] * value).log1p() / value
+                    weight = encoding.term_weight[term][item_index]
+                    rates[term] = weight * (scales[term] * value).log1p() / value
             return search.find_paths(query.history_item_index, item_index, rates.cpu(), count)
 
         return torch.no_grad()(find_paths)
@@ -179,7 +187,11 @@ class LightPath(RecommendationModel[PathEncoding]):
         return scores
 
     def get_training_phases(self, graph: CollaborativeGraph) -> list[TrainingPhase]:
-        decayed = [self.relation_coefficients, self.item_relation_coefficients]
+        decayed = [
+            self.relation_coefficients,
+            self.term_coefficients,
+            self.item_relation_coefficients,
+        ]
         others = [p for p in self.parameters() if not any(p is q for q in decayed)]
         weight_decay = self.weight_decay_scale / max(self.sizes.num_interactions, 1)
         groups = [
@@ -235,21 +247,20 @@ class LightPath(RecommendationModel[PathEncoding]):
 
 
 class _AddLogTerm(torch.autograd.Function):
-    """`scores + weight * log1p(scale * values)`, with one scale per column, in few passes."""
+    """`scores + weight[:, None] * log1p(values * scale)`, in few passes over the matrices."""
 
     @staticmethod
     def forward(ctx: Any, scores: Tensor, values: Tensor, scale: Tensor, weight: Tensor) -> Tensor:
-        argument = torch.addcmul(scale.new_ones(()), values, scale)
+        argument = (values * scale).add_(1)
         logarithm = argument.log()
         ctx.save_for_backward(argument, logarithm, scale, weight)
-        return torch.addcmul(scores, logarithm, weight)
+        return torch.addcmul(scores, logarithm, weight.unsqueeze(1))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
         argument, logarithm, scale, weight = ctx.saved_tensors
-        grad = grad.contiguous()
         ratio = grad / argument
         # values / argument = (1 - 1 / argument) / scale
-        scale_grad = (grad.sum(0) - ratio.sum(0)) * (weight / scale)
-        weight_grad = grad.flatten().dot(logarithm.flatten())
-        return grad, ratio.mul_(scale * weight), scale_grad, weight_grad
+        scale_grad = (weight @ grad - weight @ ratio) / scale
+        values_grad = ratio.mul_(scale).mul_(weight.unsqueeze(1))
+        return grad, values_grad, scale_grad, torch.linalg.vecdot(grad, logarithm)

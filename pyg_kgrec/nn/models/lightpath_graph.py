@@ -12,6 +12,8 @@ from pyg_kgrec.nn.paths import PathSearch, ScoredPath
 from pyg_kgrec.nn.sparse import SparseMatrix, SparsePattern
 
 SIBLING_SHRINKAGE = 3.0
+NUM_ITEM_FEATURES = 5
+NUM_POPULARITY_FEATURES = 3  # They come first.
 
 
 @dataclass(frozen=True)
@@ -101,7 +103,7 @@ def get_path_graph(graph: CollaborativeGraph, num_layers: int) -> PathGraph:
 def compute_prior_features(
     graph: CollaborativeGraph, path_graph: PathGraph, log_degree: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Return the [num_items, 5] and [num_pairs, 3] features of the items' prior scores.
+    """Return the [num_items, NUM_ITEM_FEATURES] and [num_pairs, 3] features of the item prior.
 
     The siblings of an item through a triple are the other items with the same relation to the same
     node. Their mean log popularity estimates the item's own where interactions are few.

@@ -31,6 +31,8 @@ def compute_dense_terms(model, graph):
     exponent = 0.5 + COEFFICIENT_STEP * model.history_exponent
     x = history.new_zeros(sizes.num_nodes, sizes.num_users)
     x[items] = history.t() * history.sum(1).clamp(min=1) ** -exponent
+    popularity = history.sum(0)
+    features = torch.stack([popularity.log1p(), popularity == 0, popularity == 1])
     total = 0
     for layer in range(model.num_layers):
         messages = [0, 0]
@@ -46,7 +48,8 @@ def compute_dense_terms(model, graph):
             messages[kind] = messages[kind] + matrix @ x
         for kind, message in enumerate(messages):
             term = (model.log_scale[layer, kind].exp() * message[items]).log1p()
-            total = total + model.term_weight[layer, kind] * term.t()
+            offset = COEFFICIENT_STEP * model.term_coefficients[layer, kind] @ features
+            total = total + (model.term_weight[layer, kind] + offset) * term.t()
         x = sum(messages) * is_kept.unsqueeze(1)
     return total
 
