@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pyg_kgrec.data.flatten import GraphSizes
+from pyg_kgrec.errors import InputError
 from pyg_kgrec.nn.collaborative import CollaborativeGraph
 from pyg_kgrec.nn.hyperparameters import Hyperparameter
 from pyg_kgrec.nn.models.base import Batch, Shard, TrainingPhase
@@ -38,6 +39,8 @@ class CFKG(NodeTableModel):
 
     def __init__(self, sizes: GraphSizes, **hyperparameters: Any) -> None:
         super().__init__(sizes, **hyperparameters)
+        if self.score_function == "transe" and self.similarity != "dot":
+            raise InputError("score_function=transe ranks by distance, and needs similarity=dot.")
         shape = (sizes.num_relations, self.embedding_dim)
         self.relation_embedding = torch.nn.Parameter(torch.empty(shape))
         self.reset_parameters()

@@ -15,6 +15,7 @@ from pyg_kgrec.nn.conv.cache import cache_per_graph
 from pyg_kgrec.nn.conv.kgat_conv import RelationalAttention
 from pyg_kgrec.nn.conv.normalization import get_edge_mask, normalize_by_group
 from pyg_kgrec.nn.conv.update import AGGREGATORS, NodeUpdate
+from pyg_kgrec.nn.dropout import TableDropout
 from pyg_kgrec.nn.graph import EdgeStructure, RelationalGraph
 from pyg_kgrec.nn.hyperparameters import Hyperparameter
 from pyg_kgrec.nn.models.base import Batch, Shard, TrainingPhase
@@ -39,7 +40,7 @@ class KGAT(NodeTableModel):
     paper_hyperparameters = {
         "num_layers": 1,
         "aggregator": "bi-interaction",
-        "dropout": 0.1,
+        "message_dropout": 0.1,
         "layer_scale": 1.0,
         "kg_batch_size": 2048,
         "kg_learning_rate_scale": 1.0,
@@ -50,6 +51,7 @@ class KGAT(NodeTableModel):
     aggregator = Hyperparameter("bi-interaction", choices=AGGREGATORS)
     use_attention = Hyperparameter(True)
     layer_scale = Hyperparameter(2.0, above=0)
+    message_dropout = Hyperparameter(0.0, minimum=0, below=1)
     kg_batch_size = Hyperparameter(8192, minimum=1)
     # Factors of `learning_rate` for the TransR pass and for the aggregators' weights.
     kg_learning_rate_scale = Hyperparameter(0.1, minimum=0)
@@ -62,6 +64,7 @@ class KGAT(NodeTableModel):
         self.node_updates = torch.nn.ModuleList(
             NodeUpdate(self.aggregator, channels, channels) for _ in range(self.num_layers)
         )
+        self.layer_dropout = TableDropout(self.message_dropout)
         self._epoch_attention: _EpochAttention | None = None
         self.reset_parameters()
 
@@ -101,15 +104,15 @@ class KGAT(NodeTableModel):
 
     def compute_embeddings(self, graph: CollaborativeGraph) -> tuple[Tensor, Tensor]:
         full_matrix, scored_matrix = self._get_matrices(graph)
-        x: Tensor = self.embedding
+        x = self.table_dropout(self.embedding)
         scored = x[: self.num_scored_nodes]
         layers = [scored]
         for index, update in enumerate(self.node_updates, start=1):
             if index < self.num_layers:
-                x = self.table_dropout(update(x, full_matrix @ x))
+                x = self.layer_dropout(update(x, full_matrix @ x))
                 scored = x[: self.num_scored_nodes]
             else:
-                scored = self.table_dropout(update(scored, scored_matrix @ x))
+                scored = self.layer_dropout(update(scored, scored_matrix @ x))
             layers.append(normalize_rows(scored, self.layer_scale))
         return self.split_scored_rows(torch.cat(layers, dim=1))
 

@@ -65,10 +65,20 @@ class KGIN(NodeTableModel):
         blocks = ("relation", "inverse_relation") if self.use_inverse_triples else ("relation",)
         return {**super().get_indexed_state(), "relation_embedding": blocks, "intent_logit": blocks}
 
+    def _attend_intents(self, user: Tensor) -> Tensor:
+        if not self.use_attention:
+            return user.new_ones(user.size(0), self.num_intents)
+        # With the intents first, the softmax runs over contiguous users, which is vectorised.
+        return (self.intent_key @ user.t()).softmax(0).t()
+
+    def compute_attention(self, graph: CollaborativeGraph) -> Tensor:
+        """Return the first layer's [num_users, num_intents] attention."""
+        return self._attend_intents(self.embedding[: self.sizes.num_users])
+
     def compute_embeddings(self, graph: CollaborativeGraph) -> tuple[Tensor, Tensor]:
         sizes = self.sizes
         plan = _get_layer_plan(graph.unmasked, self.num_layers, self.use_inverse_triples)
-        x: Tensor = self.embedding
+        x = self.table_dropout(self.embedding)
         edge_weight = x.new_ones(plan.target.numel())
         if self.training and self.edge_dropout > 0:
             edge_weight = edge_weight.uniform_().ge_(self.edge_dropout)
@@ -79,15 +89,12 @@ class KGIN(NodeTableModel):
         total = scored = x[: self.num_scored_nodes]
         for position, blocks in plan.layers:
             user, item = self.split_scored_rows(scored)
-            if self.use_attention:
-                user_intent = (user @ self.intent_key.t()).softmax(1) @ intents
-            else:
-                user_intent = intents.sum(0)
+            user_intent = self._attend_intents(user) @ intents
             edges = SparseMatrix(blocks.source_pattern, edge_weight.index_select(0, position))
             x = blocks.sum_scaled_messages(x, self.relation_embedding, edges)
             user = (graph.interaction_matrix @ item) * inverse_length * (1 + user_intent)
             x = x.index_add(0, graph.unmasked.user_queries.user_index, user)
-            x = normalize_rows(self.table_dropout(x))
+            x = normalize_rows(x)
             scored = x[: self.num_scored_nodes]
             total = total.add(scored, alpha=self.layer_scale)
         return self.split_scored_rows(total)

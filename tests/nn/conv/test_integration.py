@@ -109,6 +109,14 @@ def test_compiled_layer_calls_hooks(fused_case):
     torch.testing.assert_close(out, 2 * fused_case.compute_expected(conv, x, *edges))
 
 
+def test_functional_gradient(case):
+    conv, x, edges = case.create_layer(), generate_features(), generate_edges(seed=2)
+    gradient = torch.func.grad(lambda x: conv(x, *edges).square().sum())(x)
+    (expected,) = torch.autograd.grad(case.compute_expected(conv, x, *edges).square().sum(), x)
+    torch.testing.assert_close(gradient, expected)
+    case.check_output(conv(x, *edges), conv, x, *edges)
+
+
 class Network(torch.nn.Module):
     def __init__(self, conv):
         super().__init__()
