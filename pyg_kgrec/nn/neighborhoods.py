@@ -50,6 +50,12 @@ class PropagationGraph:
         weight = graph.interaction_weight
         return torch.cat([weight, weight.new_ones(self.num_triples)] * 2)
 
+    def compute_degree(self, edge_mask: Tensor) -> Tensor:
+        """Return each node's number of visible incoming edges."""
+        edges = self.relational_graph
+        degree = edge_mask.new_zeros(edges.num_nodes)
+        return degree.scatter_add_(0, edges.edge_index[1], edge_mask.detach())
+
     def sample_layers(
         self, seeds: Tensor, edge_mask: Tensor, fanouts: list[int], generator: torch.Generator
     ) -> list[Tensor]:

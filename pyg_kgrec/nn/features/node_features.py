@@ -35,7 +35,6 @@ class FeatureOptions:
     kg_features: str
     kg_feature_dim: int
     num_factors: int
-    factor_iterations: int
 
 
 class NodeFeatures(torch.nn.Module):
@@ -72,8 +71,7 @@ class NodeFeatures(torch.nn.Module):
         popularity = graph.item_popularity.detach().unsqueeze(1)
         blocks = [popularity.log1p() / 2, (popularity == 0).float()]
         if self.options.num_factors:
-            iterations = self.options.factor_iterations
-            factors = compute_item_factors(graph, self.item_basis.float(), iterations)
+            factors = compute_item_factors(graph, self.item_basis.float())
             blocks.append(factors * factors.size(1) ** 0.5)
         item_rows = rows[: int(torch.searchsorted(rows, graph.sizes.num_items))]
         columns = torch.cat(blocks, dim=1).index_select(0, item_rows).to(self.content.dtype)

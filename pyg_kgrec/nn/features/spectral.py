@@ -45,18 +45,15 @@ def compute_item_basis(graph: CollaborativeGraph, rank: int, generator: torch.Ge
     return compute_singular_vectors(matrix, rank, generator)
 
 
-def compute_item_factors(graph: CollaborativeGraph, basis: Tensor, num_iterations: int) -> Tensor:
+def compute_item_factors(graph: CollaborativeGraph, basis: Tensor) -> Tensor:
     """Return unit-length item factors of the visible interactions, and 0 for an item without any.
 
-    `basis` encodes every training row. Power iterations on the visible rows attenuate what it
-    holds about the hidden ones, and keep its columns aligned between steps.
+    `basis` encodes every training row. One power iteration on the visible rows attenuates what it
+    holds about the hidden ones, and keeps its columns aligned between steps.
     """
     matrix = _normalize_entries(graph.interaction_pattern, graph.interaction_weight.detach())
-    factors = basis
-    for _ in range(num_iterations):
-        factors = matrix.multiply(matrix @ factors, transpose=True)
-        factors = factors / factors.square().sum(0).sqrt().clamp(min=1e-12)
-    return F.normalize(factors)
+    factors = matrix.multiply(matrix @ basis, transpose=True)
+    return F.normalize(factors / factors.square().sum(0).sqrt().clamp(min=1e-12))
 
 
 def find_neighbor_pairs(triples: Tensor, num_nodes: int) -> Tensor:

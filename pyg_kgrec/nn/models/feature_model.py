@@ -28,6 +28,21 @@ class FeatureModel(EmbeddingModel):
     """An embedding model whose only input, besides the graph, is `NodeFeatures`."""
 
     supported_protocols = frozenset(EvaluationProtocol)
+    default_hyperparameters = {
+        "similarity": "cosine",
+        "temperature": 0.15,
+        "learning_rate": 0.02,
+        "weight_decay_scale": 3.0,
+        "dropout": 0.2,
+        "max_epochs": 50,
+        "early_stopping_epochs": 5,
+    }
+    search_space = {
+        "learning_rate": [0.005, 0.01, 0.02, 0.04],
+        "temperature": [0.1, 0.15, 0.2],
+        "dropout": [0.1, 0.2, 0.4],
+        "num_factors": [32, 64, 128],
+    }
     paper_hyperparameters = {
         "use_text": True,
         "kg_features": "complex",
@@ -42,7 +57,6 @@ class FeatureModel(EmbeddingModel):
     kg_features = Hyperparameter("spectral", choices=("spectral", "complex", "none"))
     kg_feature_dim = Hyperparameter(64, minimum=1)
     num_factors = Hyperparameter(64, minimum=0)
-    factor_iterations = Hyperparameter(1, minimum=1, maximum=32)
     # The probability that a step hides whole items, without and with held-out items.
     item_step_share = Hyperparameter(0.1, minimum=0, maximum=1)
     new_item_step_share = Hyperparameter(1.0, minimum=0, maximum=1)
@@ -56,7 +70,6 @@ class FeatureModel(EmbeddingModel):
             self.kg_features,
             self.kg_feature_dim,
             self.num_factors,
-            self.factor_iterations,
         )
         self.features = NodeFeatures(options)
         self.feature_dropout = TableDropout(self.dropout)

@@ -27,13 +27,6 @@ class PinSAGE(FeatureModel):
     """
 
     new_user_method = "similarity to the history's items"
-    default_hyperparameters = {"similarity": "cosine", "learning_rate": 0.01}
-    search_space = {
-        "learning_rate": [0.003, 0.01, 0.03],
-        "popularity_weight": [0.5, 0.75, 1.0],
-        "num_factors": [16, 32, 64, 128],
-        "num_layers": [1, 2],
-    }
     paper_hyperparameters = {"objective": "max_margin", "num_layers": 2, "use_skip": False}
     paper_search_space = {
         "learning_rate": [3e-4, 1e-3, 3e-3],

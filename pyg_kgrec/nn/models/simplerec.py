@@ -9,6 +9,7 @@ from torch import Tensor
 
 from pyg_kgrec.data.flatten import GraphSizes
 from pyg_kgrec.nn.collaborative import CollaborativeGraph, UserQueries
+from pyg_kgrec.nn.conv.normalization import get_mean_weight
 from pyg_kgrec.nn.conv.simplerec_conv import AGGREGATORS, GATES, SimpleRecConv
 from pyg_kgrec.nn.features.autoencoder import Autoencoder
 from pyg_kgrec.nn.graph import RelationalGraph
@@ -35,13 +36,7 @@ class SimpleRec(FeatureModel):
     """
 
     new_user_method = "gated layers over the history, on the frozen graph"
-    default_hyperparameters = {"similarity": "cosine", "learning_rate": 0.01, "dropout": 0.1}
-    search_space = {
-        "learning_rate": [0.003, 0.01, 0.03],
-        "popularity_weight": [0.5, 0.75, 1.0],
-        "num_factors": [16, 32, 64, 128],
-        "num_layers": [2, 3],
-    }
+    default_hyperparameters = {"norm_offset": 4.0}
     paper_hyperparameters = {
         "embedding_dim": 32,
         "hidden_dim": 128,
@@ -52,7 +47,7 @@ class SimpleRec(FeatureModel):
         "min_entity_degree": 1,
         # The paper gives none of the following four.
         "gate": "concatenation",
-        "learning_rate": 3e-3,
+        "learning_rate": 1e-2,
         "autoencoder_weight": 0.1,
         "weight_decay": 1e-5,
     }
@@ -63,12 +58,12 @@ class SimpleRec(FeatureModel):
         "weight_decay": [0.0, 1e-5, 1e-4],
     }
 
-    num_layers = Hyperparameter(3, minimum=1, maximum=32)
+    num_layers = Hyperparameter(2, minimum=1, maximum=32)
     gate = Hyperparameter("concatenation", choices=GATES)
     aggregator = Hyperparameter("lightgcn", choices=AGGREGATORS)
     use_relations = Hyperparameter(True)
     readout = Hyperparameter("sum", choices=("sum", "concatenation"))
-    source_degree_exponent = Hyperparameter(0.0, minimum=0, maximum=1)
+    source_degree_exponent = Hyperparameter(0.5, minimum=0, maximum=1)
     min_entity_degree = Hyperparameter(2, minimum=1)
     hidden_dim = Hyperparameter(0, minimum=0)
     autoencoder_weight = Hyperparameter(0.0, minimum=0)
@@ -125,8 +120,7 @@ class SimpleRec(FeatureModel):
         """Return layers 0 to `num_layers` of all nodes, and the nodes' degrees."""
         propagation = self._get_propagation_graph(graph)
         edges, edge_mask = propagation.relational_graph, propagation.compute_edge_mask(graph)
-        degree = edge_mask.new_zeros(edges.num_nodes)
-        degree.scatter_add_(0, edges.edge_index[1], edge_mask.detach())
+        degree = propagation.compute_degree(edge_mask)
         edge_weight = self._compute_edge_weight(edges.edge_index, degree) * edge_mask
         layers = [self._encode_nodes(graph, propagation.feature_rows, self.sizes.num_users)]
         for conv in self.convs:
@@ -210,10 +204,14 @@ class SimpleRec(FeatureModel):
         position[nodes] = torch.arange(nodes.numel(), device=nodes.device)
         rows = propagation.feature_rows[nodes[nodes >= offset] - offset]
         layers = [self._encode_nodes(view, rows, nodes.numel() - rows.numel())]
+        degree = propagation.compute_degree(propagation.compute_edge_mask(view))[nodes]
         for conv, index in zip(self.convs, layer_edges, strict=True):
             edge_index = position[edges.edge_index[:, index]]
             sample = RelationalGraph(edge_index, edges.edge_type[index], nodes.numel())
-            layers.append(conv(layers[-1], sample))
+            # A sampled edge stands for `degree / sample size` edges of its target.
+            multiplicity = get_mean_weight(sample, degree.dtype) * degree[edge_index[1]]
+            edge_weight = self._compute_edge_weight(edge_index, degree) * multiplicity
+            layers.append(conv(layers[-1], sample, edge_weight=edge_weight))
 
         def embed_nodes(index: Tensor, node_type: str) -> Tensor:
             selected = [layer.index_select(0, position[index]) for layer in layers]
@@ -221,7 +219,7 @@ class SimpleRec(FeatureModel):
 
         user = self._scale_users(embed_nodes(users, "user"))
         item = embed_nodes(items.flatten() + offset, "item")
-        item = normalize_rows(item) if self.similarity == "cosine" else item
+        item = normalize_rows(item, 1, self.norm_offset) if self.similarity == "cosine" else item
         item_bias = self.popularity_weight * view.item_popularity[items.flatten()].log1p()
         index = torch.arange(items.numel(), device=nodes.device).view_as(items)
         triples = (torch.arange(users.numel(), device=nodes.device), index[:, 0], index[:, 1:])
