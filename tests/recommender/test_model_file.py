@@ -148,3 +148,12 @@ def test_a_saved_file_has_the_permissions_of_an_ordinary_or_the_replaced_file(pa
     path.chmod(0o640)
     save_recommender(get_recommender(), path)
     assert path.stat().st_mode & 0o777 == 0o640
+
+
+def test_a_version_1_file_gives_its_recorded_recommendations():
+    """The file holds LightKG on the synthetic `get_dataset()`. Never regenerate it."""
+    directory = Path(__file__).with_name("fixtures")
+    recommender = load_recommender(directory / "version_1.safetensors", device="cpu")
+    frame = recommender.recommend_items(["u0", "u1"], 3, user_histories={"new": ["i0", "i4"]})
+    pd.testing.assert_frame_equal(frame, pd.read_csv(directory / "version_1.csv"), atol=1e-4)
+    assert recommender.get_item_labels("i3") == ["Film 3"]
