@@ -67,7 +67,7 @@ def run_benchmark(
     plan = create_plan(study)
     labels = list(plan.request["models"])
     rerun_labels = [find_label("model to rerun", name, labels) for name in convert_to_list(rerun)]
-    request = plan.request | {"has_database": storage_url is not None}
+    request: Manifest = plan.request | {"has_database": storage_url is not None}
     directory = Path(output_directory or _select_default_directory(request))
     _check_output_directory(directory)
     location = StudyLocation(directory, storage_url, study_name or min(plan.datasets))

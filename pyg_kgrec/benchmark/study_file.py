@@ -37,7 +37,8 @@ def load_settings(study_file: str | Path | None, overrides: Mapping[str, Any]) -
             variants.get(model, model) if isinstance(model, str) else model
             for model in convert_to_list(overrides["models"])
         ]
-        if stored.reference_model not in (v.label for v in parse_variants(overrides["models"])):
+        labels = [variant.label for variant in parse_variants(overrides["models"])]
+        if stored.reference_model not in labels:
             values.pop("reference_model", None)
     for name in ("hyperparameters", "dataset_options", "rankings"):
         overrides[name] = {**getattr(stored, name), **overrides.get(name, {})}

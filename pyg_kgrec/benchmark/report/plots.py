@@ -117,7 +117,7 @@ class DatasetPlots:
                 continue
             models.append(row.model)
             if row.model == BASELINE_MODEL:
-                axes.axhline(mean, **self.styles[row.model] | {"marker": ""})
+                axes.axhline(mean, color=self.styles[row.model]["color"], linestyle="--")
             else:
                 durations.append(max(seconds, MIN_PLOTTED_SECONDS))
                 deviation = row.compute_deviation(self.metric)
