@@ -4,6 +4,7 @@
 [num_entries, channels] tensor, and both keep parallel entries distinct.
 """
 
+import itertools
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,6 +20,10 @@ from pyg_kgrec.data.schema import has_numpy_view
 from pyg_kgrec.errors import InputError
 
 MAX_ENTRIES = 2**31 - 1  # Layouts use int32 indices.
+NUM_SEGMENTS = 8
+MIN_SEGMENTED_ENTRIES = 2**18
+MIN_SEGMENTED_ROW_LENGTH = 48
+MIN_SEGMENTED_IMBALANCE = 1.4
 
 warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta", module=__name__)
 
@@ -89,7 +94,34 @@ class CsrLayout:
         if x.is_cuda and self._fits_csr_tensor:
             out = x.new_empty(self.shape[0], x.size(1))
             return torch.addmm(out, self._create_csr_tensor(values), x, beta=0, out=out)
-        return sum_rows(self.pointer, self.index, values, x)
+        if not x.is_cpu or not self._segments:
+            return sum_rows(self.pointer, self.index, values, x)
+        return torch.cat(
+            [
+                sum_rows(pointer, self.index[part], values[part], x)
+                for pointer, part in self._segments
+            ]
+        )
+
+    @cached_property
+    def _segments(self) -> list[tuple[Tensor, slice]]:
+        """Row ranges with equal entry counts, as (pointer, entries), if they repay a concatenation.
+
+        `embedding_bag` gives each thread equally many rows, however long they are.
+        """
+        num_entries, num_rows = self.index.numel(), self.shape[0]
+        if num_entries < max(MIN_SEGMENTED_ENTRIES, MIN_SEGMENTED_ROW_LENGTH * num_rows):
+            return []
+        thread_bounds = np.linspace(0, num_rows, torch.get_num_threads() + 1).astype(int)
+        thread_entries = np.diff(self.pointer[thread_bounds].tolist())
+        if thread_entries.max() < MIN_SEGMENTED_IMBALANCE * thread_entries.mean():
+            return []
+        quantiles = [num_entries * index // NUM_SEGMENTS for index in range(1, NUM_SEGMENTS)]
+        bounds = sorted(
+            {0, *torch.searchsorted(self.pointer, torch.tensor(quantiles)).tolist(), num_rows}
+        )
+        pointers = (self.pointer[start : stop + 1] for start, stop in itertools.pairwise(bounds))
+        return [(p - p[0], slice(int(p[0]), int(p[-1]))) for p in pointers]
 
     def sample_products(self, left: Tensor, right: Tensor) -> Tensor:
         left, right = left.detach().contiguous(), right.detach().contiguous()

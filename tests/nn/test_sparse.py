@@ -91,3 +91,15 @@ def test_masked_view_equals_the_graph_without_those_rows(device, seed):
     )
     expected_popularity = graph.interactions[1, mask == 1].bincount(minlength=graph.sizes.num_items)
     assert torch.equal(view.item_popularity, expected_popularity.float())
+
+
+def test_unevenly_filled_rows_give_the_same_product_on_several_threads(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
+    generator = torch.Generator().manual_seed(0)
+    row = (torch.rand(2**18, generator=generator) ** 4 * 90).long()
+    column = torch.randint(50, row.shape, generator=generator)
+    values, x = draw_normal(generator, "cpu", len(row)), draw_normal(generator, "cpu", 50, 3)
+    dense = values.new_zeros(100, 50).index_put((row, column), values, accumulate=True)
+    torch.testing.assert_close(
+        SparseMatrix(SparsePattern(row, column, (100, 50)), values) @ x, dense @ x
+    )
