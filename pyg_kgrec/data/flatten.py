@@ -124,7 +124,7 @@ class FlatGraph:
 
 
 def flatten_graph(data: HeteroData) -> FlatGraph:
-    """Flatten the training edges of `data`. Edge types that share a relation name share its index."""
+    """Flatten the training edges of `data`. Edge types with one relation name share its index."""
     validate_schema(data)
     typed_triples = get_triples(data)
     relation_names = sorted({relation for _, relation, _ in typed_triples})

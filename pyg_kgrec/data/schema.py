@@ -67,7 +67,7 @@ def create_hetero_data(
     Args:
         external_ids: The ids of each node type. A missing node type has no nodes.
         interactions: The [2, n] user and item indices: the training part, or all unsplit rows.
-        triples: The [2, n] head and tail indices per (head type, original relation name, tail type).
+        triples: The [2, n] edges per (head type, original relation name, tail type).
         validation_interactions: The validation part, if the source has one.
         test_interactions: The test part, if the source has one.
         name: Labels results and selects published presets.

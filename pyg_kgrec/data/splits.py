@@ -71,7 +71,7 @@ def split_interactions(
         row_count = parts["edge_index"].size(1)
         order = np.random.default_rng([seed, 1]).permutation(row_count)
         kept_count = max(round(row_count * train_ratio / FULL_TRAIN_RATIO), 1)
-        parts["edge_index"] = parts["edge_index"][:, np.sort(order[:kept_count])]
+        parts["edge_index"] = parts["edge_index"][:, torch.from_numpy(np.sort(order[:kept_count]))]
     split[INTERACTION_EDGE_TYPE].update(parts)
     split.protocol = str(protocol)
     return split
@@ -135,7 +135,7 @@ def _partition_nodes(
     shares: tuple[float, float, float],
     rng: np.random.Generator,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Return training, validation and test masks. Training nodes do not depend on the test share."""
+    """Return training, validation and test masks. The first is independent of the test share."""
     order = torch.from_numpy(rng.permutation(is_eligible.nonzero().flatten().numpy()))
     bounds = [round(share * len(order)) for share in np.cumsum([0, *shares])]
     if len(set(bounds)) < 4:

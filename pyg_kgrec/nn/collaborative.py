@@ -173,7 +173,7 @@ class CollaborativeGraph:
 
     @cached_tensors
     def _is_only_edge(self) -> Tensor:
-        """Whether no triple joins an interaction's nodes, so that masking it lowers their degrees."""
+        """Whether no triple joins an interaction's nodes, so masking it lowers their degrees."""
         num_nodes = self.sizes.num_nodes
         triple_keys = encode_pairs(self.triples[::2].sort(dim=0).values, num_nodes)
         interaction_keys = encode_pairs(self.interactions, num_nodes) + self.sizes.num_users

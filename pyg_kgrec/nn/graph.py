@@ -17,7 +17,7 @@ MIN_EDGES_PER_PAIR = 4
 
 @dataclass(frozen=True)
 class RelationPairs:
-    """The distinct (node, relation) pairs at one end of the edges, sorted by relation, then node."""
+    """The distinct (node, relation) pairs at one end of the edges, sorted by relation first."""
 
     node: Tensor
     relation: Tensor
@@ -37,7 +37,7 @@ class RelationPairs:
 
 
 class EdgeStructure:
-    """The index structures of a graph. They do not depend on weights, so masked views share them."""
+    """The index structures of a graph. They hold no weights, so masked views share them."""
 
     def __init__(self, edge_index: Tensor, edge_type: Tensor, shape: tuple[int, int]) -> None:
         self.source, self.target = edge_index
@@ -172,7 +172,7 @@ class RelationalGraph:
     def create_propagation(
         self, relation_weight: Tensor, edge_weight: Tensor | None = None
     ) -> Callable[[Tensor], Tensor]:
-        """Return the map from `x` to `sum(relation_weight[r] * edge_weight * x[source])` per target.
+        """Return the map from `x` to `sum(relation_weight[r] * edge_weight * x[source])`.
 
         Calls of one map share their per-edge work. `edge_weight` defaults to `normalization`.
         """

@@ -105,14 +105,14 @@ class CsrLayout:
 
     @cached_property
     def _segments(self) -> list[tuple[Tensor, slice]]:
-        """Row ranges with equal entry counts, as (pointer, entries), if they repay a concatenation.
+        """Row ranges with equal entry counts, as (pointer, entries), where they are faster.
 
         `embedding_bag` gives each thread equally many rows, however long they are.
         """
         num_entries, num_rows = self.index.numel(), self.shape[0]
         if num_entries < max(MIN_SEGMENTED_ENTRIES, MIN_SEGMENTED_ROW_LENGTH * num_rows):
             return []
-        thread_bounds = np.linspace(0, num_rows, torch.get_num_threads() + 1).astype(int)
+        thread_bounds = np.linspace(0, num_rows, torch.get_num_threads() + 1, dtype=int).tolist()
         thread_entries = np.diff(self.pointer[thread_bounds].tolist())
         if thread_entries.max() < MIN_SEGMENTED_IMBALANCE * thread_entries.mean():
             return []

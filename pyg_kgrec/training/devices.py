@@ -28,7 +28,7 @@ def resolve_device(device: torch.device | str | None) -> torch.device:
         raise InputError(f"device (--device) must be cpu, cuda or cuda:N, got {str(device)!r}.")
     if device_type == "cpu":
         return torch.device("cpu")
-    device_index = int(index or os.environ.get("LOCAL_RANK", 0))
+    device_index = int(index or os.environ.get("LOCAL_RANK", "0"))
     if device_index >= torch.cuda.device_count():
         raise InputError(
             f"device (--device) cuda:{device_index} is not available: "
@@ -85,7 +85,7 @@ def check_memory(
     available_bytes = get_available_memory_bytes(device)
     if required_bytes > available_bytes:
         raise InsufficientMemoryError(
-            f"{get_model_name(model_class)} needs an estimated {required_bytes / 2**30:,.1f} GiB of "
+            f"{get_model_name(model_class)} needs about {required_bytes / 2**30:,.1f} GiB of "
             f"memory for {sizes.num_users:,} users, {sizes.num_items:,} items and "
             f"{sizes.num_edges:,} edges, but {device} has {available_bytes / 2**30:,.1f} GiB "
             f"available. {model_class.suggest_memory_reduction()}"

@@ -44,8 +44,8 @@ def _report_lost_workers(shard: Shard) -> Iterator[None]:
         yield
     except RuntimeError as error:
         raise WorkerError(
-            f"Process {shard.index} of {shard.count} lost the connection to another worker. Run the "
-            f"same command again to resume from --checkpoint-directory. Cause: {error}"
+            f"Process {shard.index} of {shard.count} lost the connection to another worker. Run "
+            f"the same command again to resume from --checkpoint-directory. Cause: {error}"
         ) from error
 
 

@@ -160,7 +160,7 @@ class RecommendationModel[EncodingT: GraphEncoding](torch.nn.Module, ABC):
 
     @abstractmethod
     def score_items(self, encoding: EncodingT, queries: UserQueries) -> Tensor:
-        """Return [num_queries, num_items] scores in a new tensor, which the caller may overwrite."""
+        """Return [num_queries, num_items] scores in a new tensor, which the caller may modify."""
 
     def get_indexed_state(self) -> Mapping[str, tuple[str, ...]]:
         """Name the row blocks of each `state_dict` entry that has one row per node or relation.

@@ -228,7 +228,7 @@ class EmbeddingModel(RecommendationModel[EmbeddingEncoding]):
         edge_label_index: Tensor,
         edge_type: Tensor | None = None,
     ) -> Tensor:
-        """Return the scores of [2, n] (user node, item node) pairs, without the popularity prior."""
+        """Return the scores of [2, n] (user node, item node) pairs, without the prior."""
         embedding = self.get_embedding(edge_index, edge_type)
         user, item = (embedding.index_select(0, index) for index in edge_label_index)
         return (user * item).sum(1)
@@ -240,7 +240,7 @@ class EmbeddingModel(RecommendationModel[EmbeddingEncoding]):
         node_id: Tensor | None = None,
         lambda_reg: float = 1e-4,
     ) -> Tensor:
-        """Return PyG's BPR loss, with L2 on the rows `node_id` of the node table, or on all rows."""
+        """Return PyG's BPR loss, with L2 on the node table's rows `node_id`, or on all rows."""
         blocks = self.get_indexed_state()
         tables = [self.get_parameter(name) for name in blocks if "item" in blocks[name]]
         if not tables:

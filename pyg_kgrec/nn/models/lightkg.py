@@ -60,7 +60,7 @@ class LightKG(LinearPropagationModel):
         super().__init__(sizes, **hyperparameters)
         if (self.beta_u or self.beta_i) and self.objective != "bpr":
             raise InputError(
-                "beta_u and beta_i weight terms of BPR batches: set objective=bpr or --preset paper."
+                "beta_u and beta_i need BPR batches: set objective=bpr or --preset paper."
             )
         self.conv = LightKGConv(sizes.num_directed_relations if self.use_kg else 2)
         self._contrastive_losses: dict[str, ContrastiveLoss] = {}
