@@ -26,7 +26,7 @@ class CFKG(NodeTableModel):
     """
 
     supported_protocols = frozenset({EvaluationProtocol.TRANSDUCTIVE, EvaluationProtocol.NEW_ITEMS})
-    search_space = {**NodeTableModel.search_space, "kg_weight": [0.1, 0.3, 1.0, 3.0]}
+    search_space = {**NodeTableModel.search_space, "kg_weight": [0.03, 0.1, 0.3, 1.0]}
     paper_hyperparameters = {
         "score_function": "inner_product",
         "kg_weight": 1.0,
@@ -34,7 +34,7 @@ class CFKG(NodeTableModel):
     }
 
     score_function = Hyperparameter("inner_product", choices=("inner_product", "transe"))
-    kg_weight = Hyperparameter(1.0, minimum=0)
+    kg_weight = Hyperparameter(0.3, minimum=0)
     kg_batch_size = Hyperparameter(4096, minimum=1)
 
     def __init__(self, sizes: GraphSizes, **hyperparameters: Any) -> None:

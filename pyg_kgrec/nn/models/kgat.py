@@ -35,7 +35,13 @@ class KGAT(NodeTableModel):
     """
 
     supported_protocols = frozenset({EvaluationProtocol.TRANSDUCTIVE, EvaluationProtocol.NEW_ITEMS})
-    search_space = {**NodeTableModel.search_space, "num_layers": [1, 2, 3]}
+    search_space = {
+        **NodeTableModel.search_space,
+        "num_layers": [1, 2],
+        "layer_scale": [0.25, 0.5, 1.0],
+        "aggregator": list(AGGREGATORS),
+        "kg_learning_rate_scale": [0.03, 0.1, 0.3],
+    }
     paper_search_space = {**NodeTableModel.paper_search_space, "num_layers": [1, 2, 3, 4]}
     paper_hyperparameters = {
         "num_layers": 1,
@@ -48,13 +54,13 @@ class KGAT(NodeTableModel):
     }
 
     num_layers = Hyperparameter(1, minimum=1, maximum=32)
-    aggregator = Hyperparameter("bi-interaction", choices=AGGREGATORS)
+    aggregator = Hyperparameter("gcn", choices=AGGREGATORS)
     use_attention = Hyperparameter(True)
-    layer_scale = Hyperparameter(2.0, above=0)
+    layer_scale = Hyperparameter(0.5, above=0)
     message_dropout = Hyperparameter(0.0, minimum=0, below=1)
-    kg_batch_size = Hyperparameter(8192, minimum=1)
+    kg_batch_size = Hyperparameter(16384, minimum=1)
     # Factors of `learning_rate` for the TransR pass and for the aggregators' weights.
-    kg_learning_rate_scale = Hyperparameter(0.1, minimum=0)
+    kg_learning_rate_scale = Hyperparameter(0.03, minimum=0)
     dense_learning_rate_scale = Hyperparameter(0.1, minimum=0)
 
     def __init__(self, sizes: GraphSizes, **hyperparameters: Any) -> None:

@@ -28,7 +28,16 @@ class KGIN(NodeTableModel):
     """
 
     supported_protocols = frozenset({EvaluationProtocol.TRANSDUCTIVE, EvaluationProtocol.NEW_ITEMS})
-    search_space = {**NodeTableModel.search_space, "num_layers": [1, 2, 3]}
+    default_hyperparameters = {
+        "norm_offset": 1.5,
+        "learning_rate": 0.04,
+        "user_weight_exponent": 0.0,
+    }
+    search_space = {
+        **NodeTableModel.search_space,
+        "num_layers": [1, 2, 3],
+        "layer_scale": [0.25, 0.5, 1.0],
+    }
     paper_search_space = {**NodeTableModel.paper_search_space, "num_layers": [1, 2, 3, 4]}
     paper_hyperparameters = {
         "num_layers": 2,
@@ -41,8 +50,8 @@ class KGIN(NodeTableModel):
     num_intents = Hyperparameter(4, minimum=1)
     use_attention = Hyperparameter(True)
     use_inverse_triples = Hyperparameter(True)
-    layer_scale = Hyperparameter(1.0, above=0)
-    edge_dropout = Hyperparameter(0.5, minimum=0, below=1)
+    layer_scale = Hyperparameter(0.5, above=0)
+    edge_dropout = Hyperparameter(0.0, minimum=0, below=1)
     independence_loss = Hyperparameter("cosine", choices=INDEPENDENCE_LOSSES)
     independence_weight = Hyperparameter(1e-4, minimum=0)
     independence_temperature = Hyperparameter(0.2, above=0)

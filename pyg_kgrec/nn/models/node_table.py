@@ -1,4 +1,4 @@
-"""The base class of the baselines that learn one vector per node."""
+"""The base class of the models that learn one vector per node."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -15,6 +15,23 @@ class NodeTableModel(EmbeddingModel):
     """Holds `embedding`, with one row per node of `node_types`."""
 
     node_types: ClassVar[tuple[str, ...]] = ("user", "item", "entity")
+    default_hyperparameters = {
+        "similarity": "cosine",
+        "norm_offset": 1.0,
+        "temperature": 0.15,
+        "popularity_weight": 0.85,
+        "learning_rate": 0.06,
+        "user_weight_exponent": 0.5,
+        "initial_std": 0.02,
+        "dropout": 0.3,
+        "early_stopping_epochs": 6,
+    }
+    search_space = {
+        "learning_rate": [0.02, 0.04, 0.06, 0.1],
+        "temperature": [0.1, 0.15, 0.2, 0.3],
+        "norm_offset": [0.5, 1.0, 1.5, 3.0],
+        "weight_decay_scale": [0.3, 1.0, 3.0],
+    }
     # RecBole penalises the unsquared norm of a batch, if anything. At its weight of 1e-5, that
     # gradient is orders of magnitude below that of Adam's `weight_decay=1e-5`.
     paper_hyperparameters = {"weight_decay": 0.0}
