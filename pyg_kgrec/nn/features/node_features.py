@@ -22,6 +22,7 @@ from pyg_kgrec.nn.features.text import encode_texts
 FEATURE_NODE_TYPES = ("item", "entity")
 MAX_DEGREE_RELATIONS = 30
 MAX_STANDARD_SCORE = 5.0
+MAX_BLOCK_VARIANCE = 64  # A wider block is scaled down, so that it does not dominate the others.
 NUM_POPULARITY_FEATURES = 2
 
 
@@ -41,17 +42,20 @@ class NodeFeatures(torch.nn.Module):
     """One row per item, then one per entity.
 
     Attributes:
-        content: The columns that do not depend on interactions.
+        content: The columns that do not depend on interactions, for the stored rows.
+        content_index: The row of `content` for each item and entity.
         item_basis: The singular vectors from which `forward` derives the item factors.
     """
 
     content: Tensor
+    content_index: Tensor
     item_basis: Tensor
 
     def __init__(self, options: FeatureOptions) -> None:
         super().__init__()
         self.options = options
         self.register_buffer("content", torch.empty(0, 0))
+        self.register_buffer("content_index", torch.empty(0, dtype=torch.long))
         self.register_buffer("item_basis", torch.empty(0, options.num_factors))
 
     @property
@@ -60,11 +64,18 @@ class NodeFeatures(torch.nn.Module):
 
     @torch.no_grad()
     def fit_graph(self, graph: CollaborativeGraph, generator: torch.Generator) -> None:
-        """Compute both buffers from the training graph."""
+        """Compute all buffers from the training graph."""
         self.content = compute_content_features(graph.flat, self.options, generator)
+        self.content_index = torch.arange(self.content.size(0), device=graph.device)
         self.item_basis = torch.empty(graph.sizes.num_items, 0, device=graph.device)
         if self.options.num_factors:
             self.item_basis = compute_item_basis(graph, self.options.num_factors, generator)
+
+    def retain_rows(self, rows: Tensor) -> None:
+        """Store only these rows of `content`. All others share one zero row."""
+        self.content = F.pad(self.content[self.content_index[rows]], (0, 0, 0, 1))
+        self.content_index.fill_(rows.numel())
+        self.content_index[rows] = torch.arange(rows.numel(), device=rows.device)
 
     def forward(self, graph: CollaborativeGraph, rows: Tensor) -> Tensor:
         """Return these ascending rows. Popularity and factors follow the visible interactions."""
@@ -76,7 +87,7 @@ class NodeFeatures(torch.nn.Module):
         item_rows = rows[: int(torch.searchsorted(rows, graph.sizes.num_items))]
         columns = torch.cat(blocks, dim=1).index_select(0, item_rows).to(self.content.dtype)
         columns = F.pad(columns, (0, 0, 0, rows.numel() - item_rows.numel()))
-        return torch.cat([self.content.index_select(0, rows), columns], dim=1)
+        return torch.cat([self.content.index_select(0, self.content_index[rows]), columns], dim=1)
 
 
 def select_content_triples(flat: FlatGraph) -> Tensor:
@@ -110,7 +121,8 @@ def compute_content_features(
             vectors = compute_complex_embeddings(triples, num_rows, width, generator)
             blocks.append(standardize_columns(vectors, vectors.any(1) & ~has_text))
         blocks.append(standardize_columns(compute_degree_features(triples, num_rows)))
-    return torch.cat(blocks, dim=1)
+    scales = [(MAX_BLOCK_VARIANCE / max(b.size(1), MAX_BLOCK_VARIANCE)) ** 0.5 for b in blocks]
+    return torch.cat([block * scale for block, scale in zip(blocks, scales, strict=True)], dim=1)
 
 
 def standardize_columns(values: Tensor, row_mask: Tensor | None = None) -> Tensor:

@@ -22,6 +22,7 @@ from pyg_kgrec.nn.objectives.masked_softmax import EXCLUDED_LOGIT, MaskedSoftmax
 from pyg_kgrec.settings import EvaluationProtocol
 
 PAIRWISE_BATCH_SIZE = 1024
+TYPICAL_TEXT_DIM = 384
 
 
 class FeatureModel(EmbeddingModel):
@@ -34,7 +35,7 @@ class FeatureModel(EmbeddingModel):
         "learning_rate": 0.02,
         "weight_decay_scale": 3.0,
         "dropout": 0.2,
-        "max_epochs": 50,
+        "max_epochs": 80,
         "early_stopping_epochs": 5,
     }
     search_space = {
@@ -46,6 +47,7 @@ class FeatureModel(EmbeddingModel):
     paper_hyperparameters = {
         "use_text": True,
         "kg_features": "complex",
+        "kg_feature_dim": 64,
         "num_factors": 0,
         "batch_size": PAIRWISE_BATCH_SIZE,
     }
@@ -55,7 +57,7 @@ class FeatureModel(EmbeddingModel):
     use_text = Hyperparameter(False)
     text_model = Hyperparameter(DEFAULT_TEXT_MODEL)
     kg_features = Hyperparameter("spectral", choices=("spectral", "complex", "none"))
-    kg_feature_dim = Hyperparameter(64, minimum=1)
+    kg_feature_dim = Hyperparameter(256, minimum=1)
     num_factors = Hyperparameter(64, minimum=0)
     # The probability that a step hides whole items, without and with held-out items.
     item_step_share = Hyperparameter(0.1, minimum=0, maximum=1)
@@ -74,12 +76,29 @@ class FeatureModel(EmbeddingModel):
         self.features = NodeFeatures(options)
         self.feature_dropout = TableDropout(self.dropout)
 
+    @classmethod
+    def estimate_memory_bytes(cls, sizes: GraphSizes, **hyperparameters: Any) -> int:
+        # Copies of the features. The width of `x` is not in `sizes`.
+        width = sum(hyperparameters[name] for name in ("kg_feature_dim", "num_factors"))
+        width += TYPICAL_TEXT_DIM * hyperparameters["use_text"]
+        feature_bytes = 4 * width * (5 * sizes.num_items + 3 * sizes.num_entities)
+        return super().estimate_memory_bytes(sizes, **hyperparameters) + feature_bytes
+
+    @classmethod
+    def suggest_memory_reduction(cls) -> str:
+        return "Lower embedding_dim, kg_feature_dim, num_factors or num_layers."
+
     @abstractmethod
     def resize_input(self, num_channels: int) -> None:
         """Reinitialise the layers whose shape depends on the number of feature columns."""
 
+    def get_feature_rows(self, graph: CollaborativeGraph) -> Tensor:
+        """Return the ascending feature rows that the model reads: by default, those of the items."""
+        return torch.arange(self.sizes.num_items, device=graph.device)
+
     def prepare_state(self, graph: CollaborativeGraph, generator: torch.Generator) -> None:
         self.features.fit_graph(graph, generator)
+        self.features.retain_rows(self.get_feature_rows(graph))
         self.resize_input(self.features.num_channels)
 
     def restore_state(self, state: Mapping[str, Tensor]) -> None:

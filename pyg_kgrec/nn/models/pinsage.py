@@ -65,7 +65,7 @@ class PinSAGE(FeatureModel):
         )
 
     def _embed_items(self, graph: CollaborativeGraph) -> Tensor:
-        items = torch.arange(self.sizes.num_items, device=graph.device)
+        items = self.get_feature_rows(graph)
         projection = self.feature_dropout(self.projection(self.compute_features(graph, items)))
         x, importance = projection, self._sample_neighbors(graph)
         for neighbor, update in zip(self.neighbor_linears, self.update_linears, strict=True):

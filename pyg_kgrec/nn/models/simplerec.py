@@ -1,11 +1,13 @@
 """SimpleRec (Jendal et al., 2022, arXiv 2209.04185), with the equations of GInRec (2023)."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from pyg_kgrec.data.flatten import GraphSizes
 from pyg_kgrec.nn.collaborative import CollaborativeGraph, UserQueries
@@ -19,6 +21,9 @@ from pyg_kgrec.nn.models.embedding import normalize_rows
 from pyg_kgrec.nn.models.feature_model import FeatureModel
 from pyg_kgrec.nn.neighborhoods import PropagationGraph, get_propagation_graph
 from pyg_kgrec.nn.objectives.bpr import compute_bpr_loss
+
+# From this size, the backward pass recomputes each layer, and holds one layer's gates at a time.
+MIN_CHECKPOINTED_NODES = 2**18
 
 
 class HistoryState(NamedTuple):
@@ -85,6 +90,18 @@ class SimpleRec(FeatureModel):
             self.layer_weight = torch.nn.Parameter(torch.ones(2, self.num_layers + 1, channels))
         self._reconstruction_loss: Tensor | None = None
 
+    @classmethod
+    def estimate_memory_bytes(cls, sizes: GraphSizes, **hyperparameters: Any) -> int:
+        total = super().estimate_memory_bytes(sizes, **hyperparameters)
+        if hyperparameters["gate"] == "none":
+            return total
+        # Tables with a row per (node, relation) pair, and the gate weights with Adam's copies.
+        channels, num_layers = hyperparameters["embedding_dim"], hyperparameters["num_layers"]
+        num_pairs = sizes.num_users + sizes.num_items + sizes.num_triples
+        has_relations = hyperparameters["use_kg"] and hyperparameters["use_relations"]
+        num_matrices = 2 * num_layers * (sizes.num_directed_relations if has_relations else 2)
+        return total + 4 * channels * (12 * num_pairs + 6 * num_matrices * channels)
+
     def resize_input(self, num_channels: int) -> None:
         self.autoencoder.resize_input(num_channels)
 
@@ -97,6 +114,9 @@ class SimpleRec(FeatureModel):
     def _get_propagation_graph(self, graph: CollaborativeGraph) -> PropagationGraph:
         options = (self.use_kg, self.use_relations, self.min_entity_degree)
         return get_propagation_graph(graph.unmasked, *options)
+
+    def get_feature_rows(self, graph: CollaborativeGraph) -> Tensor:
+        return self._get_propagation_graph(graph).feature_rows
 
     def _encode_nodes(self, graph: CollaborativeGraph, rows: Tensor, num_users: int) -> Tensor:
         """Return layer 0 of `num_users` users, then of these feature rows."""
@@ -123,8 +143,10 @@ class SimpleRec(FeatureModel):
         degree = propagation.compute_degree(edge_mask)
         edge_weight = self._compute_edge_weight(edges.edge_index, degree) * edge_mask
         layers = [self._encode_nodes(graph, propagation.feature_rows, self.sizes.num_users)]
+        is_checkpointed = self.training and edges.num_nodes >= MIN_CHECKPOINTED_NODES
         for conv in self.convs:
-            layers.append(conv(layers[-1], edges, edge_weight=edge_weight))
+            layer = partial(checkpoint, conv, use_reentrant=False) if is_checkpointed else conv
+            layers.append(layer(layers[-1], edges, edge_weight=edge_weight))
         return layers, degree
 
     def _combine_layers(self, layers: Sequence[Tensor], node_type: str) -> Tensor:

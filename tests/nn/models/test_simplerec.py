@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 from pyg_kgrec.data.synthetic import generate_power_law_dataset
 from pyg_kgrec.nn import CollaborativeGraph, SimpleRec
+from pyg_kgrec.nn.models import simplerec
 from pyg_kgrec.nn.models.base import Shard
 from pyg_kgrec.nn.neighborhoods import get_propagation_graph
 from pyg_kgrec.nn.objectives.bpr import compute_bpr_loss
@@ -59,6 +60,16 @@ def test_masked_view_equals_graph_without_those_rows(graph):
     flat = replace(graph.flat, sizes=sizes, interactions=graph.interactions[:, is_visible])
     actual = model.get_embedding(graph.mask_interactions(is_visible.float()))
     torch.testing.assert_close(actual, model.get_embedding(CollaborativeGraph(flat)))
+
+
+def test_checkpointed_layers_give_equal_parameters(graph, monkeypatch):
+    def fit_parameters():
+        values = SMALL | {"max_epochs": 1}
+        return Trainer().fit_model(SimpleRec, values, graph, None).model.state_dict()
+
+    expected = fit_parameters()
+    monkeypatch.setattr(simplerec, "MIN_CHECKPOINTED_NODES", 0)
+    torch.testing.assert_close(fit_parameters(), expected)
 
 
 def test_sampled_layers_are_bounded_and_omit_target_edges(graph):
