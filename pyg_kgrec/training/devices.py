@@ -85,7 +85,8 @@ def check_memory(
     available_bytes = get_available_memory_bytes(device)
     if required_bytes > available_bytes:
         raise InsufficientMemoryError(
-            f"{get_model_name(model_class)} needs about {required_bytes / 2**30:,.1f} GiB of "
+            f"{get_model_name(model_class)} needs an estimated "
+            f"{required_bytes / 2**30:,.1f} GiB of "
             f"memory for {sizes.num_users:,} users, {sizes.num_items:,} items and "
             f"{sizes.num_edges:,} edges, but {device} has {available_bytes / 2**30:,.1f} GiB "
             f"available. {model_class.suggest_memory_reduction()}"

@@ -4,7 +4,7 @@ import itertools
 import pytest
 import torch
 
-from pyg_kgrec.data import INTERACTION_EDGE_TYPE, split_interactions
+from pyg_kgrec.data import INTERACTION_EDGE_TYPE, load_dataset, split_interactions
 from pyg_kgrec.errors import DataWarning, DivergenceError, InputError, InsufficientMemoryError
 from pyg_kgrec.nn import LightKG
 from pyg_kgrec.training import checkpoints
@@ -49,6 +49,13 @@ def test_early_stopping_restores_the_best_epoch():
     score_items = create_score_function(fit.model, prepared.graph)
     metrics = evaluate_scores(score_items, prepared.validation, [50]).metrics
     assert metrics["ndcg@50"] == max(history.validation_scores)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_slow_start_against_a_misleading_popularity_prior_is_not_stopped(seed):
+    prepared = PreparedSplit(split_interactions(load_dataset("demo")), torch.device("cpu"))
+    experiment = run_experiment(prepared, LightKG, {"max_epochs": 30}, Trainer(seed))
+    assert experiment.evaluations["validation"].metrics["recall@10"] > 0.8
 
 
 def test_seed_determines_the_fit_and_global_generator_is_restored():
