@@ -1,6 +1,7 @@
 """The autoencoder that compresses SimpleRec's features."""
 
 import itertools
+from typing import cast
 
 import torch
 from torch.nn import LeakyReLU, Linear, Sequential
@@ -24,9 +25,9 @@ class Autoencoder(torch.nn.Module):
 
     def resize_input(self, num_channels: int) -> None:
         """Reinitialise the outer layers for `num_channels` feature columns."""
-        resize_linear(self.encoder[0], in_features=num_channels)
+        resize_linear(cast(Linear, self.encoder[0]), in_features=num_channels)
         if len(self.decoder):
-            resize_linear(self.decoder[-1], out_features=num_channels)
+            resize_linear(cast(Linear, self.decoder[-1]), out_features=num_channels)
 
 
 def _create_layers(widths: list[int]) -> list[torch.nn.Module]:

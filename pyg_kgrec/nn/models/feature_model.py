@@ -93,7 +93,7 @@ class FeatureModel(EmbeddingModel):
         """Reinitialise the layers whose shape depends on the number of feature columns."""
 
     def get_feature_rows(self, graph: CollaborativeGraph) -> Tensor:
-        """Return the ascending feature rows that the model reads: by default, those of the items."""
+        """Return the ascending feature rows that the model reads: by default, the items'."""
         return torch.arange(self.sizes.num_items, device=graph.device)
 
     def prepare_state(self, graph: CollaborativeGraph, generator: torch.Generator) -> None:
