@@ -144,7 +144,8 @@ class _Propagate(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        graph, layout = ctx.graph, ctx.layout
+        graph: RelationalGraph = ctx.graph
+        layout: _Layout = ctx.layout
         if torch.is_grad_enabled():
             return *_compute_differentiable_gradients(grad, x, weight, graph), None
         weight_grad = torch.zeros_like(weight)
