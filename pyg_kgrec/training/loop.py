@@ -16,9 +16,6 @@ from pyg_kgrec.training.evaluation import EvaluationSet, create_score_function, 
 from pyg_kgrec.training.metrics import parse_metric
 from pyg_kgrec.training.steps import PhaseOptimizer, WeightAverage
 
-SLOW_START_FACTOR = 5
-MAX_CHANCE_SCORE = 0.05
-
 
 @dataclass
 class TrainingHistory:
@@ -59,15 +56,8 @@ class TrainingLoop:
         return (
             not self.optimizers
             or num_epochs >= self.model.max_epochs
-            or num_epochs - self.history.best_epoch >= self._get_early_stopping_epochs()
+            or num_epochs - self.history.best_epoch >= self.model.early_stopping_epochs
         )
-
-    def _get_early_stopping_epochs(self) -> int:
-        """Tolerate a slow start: a score no better than a random ranking's shows no trend yet."""
-        epochs, scores = self.model.early_stopping_epochs, self.history.validation_scores
-        random_recall = parse_metric(self.model.validation_metric)[1] / self.graph.sizes.num_items
-        is_at_chance = bool(scores) and max(scores) < min(random_recall, MAX_CHANCE_SCORE)
-        return epochs * SLOW_START_FACTOR if is_at_chance else epochs
 
     def run_epoch(self) -> None:
         start_time = time.perf_counter()

@@ -68,7 +68,7 @@ class EmbeddingModel(RecommendationModel[EmbeddingEncoding]):
     norm_offset = Hyperparameter(0.0, minimum=0)
     temperature = Hyperparameter(0.2, above=0)
     popularity_weight = Hyperparameter(0.75)
-    popularity_learning_rate = Hyperparameter(0.03, minimum=0)
+    popularity_learning_rate = Hyperparameter(0.1, minimum=0)
     mask_share = Hyperparameter(0.25, above=0, maximum=0.5)
     user_weight_exponent = Hyperparameter(0.0, minimum=0, maximum=1)
     batch_size = Hyperparameter[int | None](None, int, minimum=1)
