@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from pyg_kgrec.data.flatten import GraphSizes
-from pyg_kgrec.errors import DataWarning, InputError, describe_unknown_name
+from pyg_kgrec.errors import DataWarning, InputError, InsufficientMemoryError, describe_unknown_name
 from pyg_kgrec.nn.collaborative import CollaborativeGraph, UserQueries
 from pyg_kgrec.nn.hyperparameters import Hyperparameter
 from pyg_kgrec.nn.models.base import GraphEncoding, RecommendationModel
+from pyg_kgrec.nn.models.embedding import EmbeddingModel
 from pyg_kgrec.nn.paths import ExplainableModel, PathFinder, ScoredPath
 from pyg_kgrec.settings import EvaluationProtocol
 from pyg_kgrec.training.distributed import broadcast_from_writer
@@ -32,10 +33,12 @@ from pyg_kgrec.training.trainer import MAX_EPOCHS_WITHOUT_VALIDATION, Trainer
 
 # The terms that need no member: log(1 + popularity), and whether an item has no interaction.
 ITEM_TERMS = ("popularity", "cold_item")
-SHARED_HYPERPARAMETERS = (
-    "embedding_dim", "num_layers", "learning_rate", "weight_decay", "dropout", "batch_size",
-    "num_negatives", "early_stopping_epochs", "validation_metric",
+SHARED_HYPERPARAMETERS = ("num_layers", "early_stopping_epochs", "validation_metric")
+# These reach the embedding members only. LightPath's have other units.
+EMBEDDING_HYPERPARAMETERS = (
+    "embedding_dim", "learning_rate", "weight_decay", "dropout", "batch_size", "num_negatives",
 )  # fmt: skip
+INTERRUPTED_REASON = "the fit was interrupted"
 
 
 @dataclass
@@ -66,7 +69,8 @@ class Ensemble(RecommendationModel[EnsembleEncoding]):
     history_range = Hyperparameter[list[int] | None](None, list)
     omitted_members = Hyperparameter[dict[str, str] | None](None, dict)
 
-    # A value other than the default applies to each member that has the hyperparameter.
+    # `None` leaves each member its own value.
+    early_stopping_epochs = Hyperparameter[Any](None, int, minimum=1)
     embedding_dim = Hyperparameter[int | None](None, int, minimum=1)
     num_layers = Hyperparameter[int | None](None, int, minimum=1)
     learning_rate = Hyperparameter[float | None](None, float, above=0)
@@ -86,7 +90,7 @@ class Ensemble(RecommendationModel[EnsembleEncoding]):
             if str(name) not in MEMBERS:
                 raise InputError(describe_unknown_name("ensemble member", str(name), MEMBERS))
             self._resolve_member_hyperparameters(name)
-        if self.members == [] and self.weights is None:
+        if self.members == []:
             raise InputError(f"members must name at least one of {', '.join(MEMBERS)}.")
         if self.weights is not None:
             self._validate_weights(self.weights)
@@ -116,9 +120,9 @@ class Ensemble(RecommendationModel[EnsembleEncoding]):
         values = member.model_class.complete_hyperparameters(
             member.get_hyperparameters(self.sizes) | self._get_own_hyperparameters(name)
         )
-        defaults = self.complete_hyperparameters({})
-        for key in SHARED_HYPERPARAMETERS:
-            if key in values and self.hyperparameters[key] != defaults[key]:
+        is_embedding = issubclass(member.model_class, EmbeddingModel)
+        for key in SHARED_HYPERPARAMETERS + EMBEDDING_HYPERPARAMETERS * is_embedding:
+            if key in values and self.hyperparameters[key] is not None:
                 values[key] = self.hyperparameters[key]
         return values | {"max_epochs": min(values["max_epochs"], self.max_epochs)}
 
@@ -129,19 +133,28 @@ class Ensemble(RecommendationModel[EnsembleEncoding]):
         self, graph: CollaborativeGraph, trainer: Trainer, validation: EvaluationSet | None
     ) -> None:
         omitted = dict(self.omitted_members or {})
-        resolved = {}
+        resolved: dict[str, dict[str, Any]] = {}
         for name in MEMBERS if self.members is None else dict.fromkeys(self.members):
             member, values = MEMBERS[name], self._resolve_member_hyperparameters(name)
             reason = member.find_omission_reason(values, graph) if self.members is None else None
-            reason = "the fit was interrupted" if trainer.is_interrupted else reason
+            reason = INTERRUPTED_REASON if trainer.is_interrupted else reason
             if reason := broadcast_from_writer(reason, trainer.shard):
                 omitted[name] = reason
                 continue
             if not validation and "max_epochs" not in self._get_own_hyperparameters(name):
                 values["max_epochs"] = min(values["max_epochs"], MAX_EPOCHS_WITHOUT_VALIDATION)
-            fit = trainer.fit_model(member.model_class, values, graph, validation or None)
+            try:
+                fit = trainer.fit_model(member.model_class, values, graph, validation or None)
+            except KeyboardInterrupt:  # It came before this member finished an epoch.
+                if not (trainer.keep_best_on_interrupt and resolved):
+                    raise
+                trainer.is_interrupted, omitted[name] = True, INTERRUPTED_REASON
+                continue
             self.member_models[name], resolved[name] = fit.model, fit.refit_hyperparameters
             omitted.pop(name, None)
+        if not resolved:
+            reasons = "; ".join(f"{name}: {reason}" for name, reason in omitted.items())
+            raise InsufficientMemoryError(f"No member of ensemble can be fitted ({reasons}).")
 
         if self.weights is None:
             self.weights, self.history_range = broadcast_from_writer(

@@ -39,7 +39,7 @@ class Member:
         """Convert the model's scores to logits, in place."""
         if self.log_offset is None:
             return scores
-        return scores.clamp_(min=0).div_(self.log_offset).add_(1).log_()
+        return scores.clamp_(min=0).div_(self.log_offset).log1p_()
 
     def find_omission_reason(
         self, hyperparameters: Mapping[str, Any], graph: CollaborativeGraph
@@ -68,13 +68,24 @@ def _configure_ease(sizes: GraphSizes) -> dict[str, Any]:
     return {"max_items": max_items, "degree_l2_weight": 1.0, "user_degree_exponent": 0.5}
 
 
+def _configure_lightkg(sizes: GraphSizes) -> dict[str, Any]:
+    """Widen the embeddings on a small graph, and keep the norms of their rows and steps."""
+    cost = sizes.num_edges + 10 * sizes.num_nodes
+    factor = 4 if cost < 300_000 else 2 if cost < 1_000_000 else 1
+    defaults = LightKG.complete_hyperparameters({})
+    scaled = {key: defaults[key] / factor**0.5 for key in ("learning_rate", "initial_std")}
+    return {"embedding_dim": factor * defaults["embedding_dim"], **scaled}
+
+
 def _configure_lightpath(sizes: GraphSizes) -> dict[str, Any]:
     # Longer paths help on sparse graphs. On large ones, the other members cover them.
     return {"num_layers": 2, "max_epochs": 5} if sizes.num_edges > 10**6 else {}
 
 
-def _configure_dot_product(sizes: GraphSizes) -> dict[str, Any]:
-    return {
+class DotProductLightKG(LightKG):
+    """LightKG with inner-product scores. A warm start matches each member by its class."""
+
+    default_hyperparameters = {
         "similarity": "dot",
         "num_layers": 2,
         "learning_rate": 0.005,
@@ -90,7 +101,7 @@ def _configure_dot_product(sizes: GraphSizes) -> dict[str, Any]:
 MEMBERS = {
     "itemknn": Member(ItemKNN, 0.05, log_offset=0.03),
     "ease": Member(EASE, 0.1, _configure_ease, log_offset=0.01),
-    "lightkg": Member(LightKG, 0.45),
+    "lightkg": Member(LightKG, 0.45, _configure_lightkg),
     "lightpath": Member(LightPath, 0.35, _configure_lightpath, max_user_edge_product=1e12),
-    "lightkg_dot": Member(LightKG, 0.15, _configure_dot_product, max_user_edge_product=1e11),
+    "lightkg_dot": Member(DotProductLightKG, 0.15, max_user_edge_product=1e11),
 }

@@ -7,7 +7,7 @@ import torch
 
 from pyg_kgrec.data.splits import split_interactions
 from pyg_kgrec.data.synthetic import generate_demo_dataset, generate_power_law_dataset
-from pyg_kgrec.errors import DataWarning, InputError
+from pyg_kgrec.errors import DataWarning, InputError, InsufficientMemoryError
 from pyg_kgrec.nn.models.ease import EASE
 from pyg_kgrec.nn.models.itemknn import ItemKNN
 from pyg_kgrec.nn.models.popularity import Popularity
@@ -25,7 +25,8 @@ SHORT_FIT = {"max_epochs": 2, "embedding_dim": 16}
 
 @cache
 def get_split(protocol="transductive"):
-    return PreparedSplit(split_interactions(generate_power_law_dataset(15_000), protocol), CPU)
+    data = generate_power_law_dataset(10_000)
+    return PreparedSplit(split_interactions(data, protocol, shares=(0.4, 0.2, 0.4)), CPU)
 
 
 @cache
@@ -71,9 +72,9 @@ def test_few_users_keep_all_members_near_their_prior():
 
 
 @pytest.mark.parametrize("protocol", ["transductive", "new-users"])
-def test_it_matches_the_best_simple_baseline_on_validation(protocol):
+def test_it_matches_the_best_simple_baseline(protocol):
     def get_recall(experiment):
-        return experiment.evaluations["validation"].metrics["recall@10"]
+        return experiment.evaluations["test"].metrics["recall@10"]
 
     baselines = [
         run_experiment(get_split(protocol), model_class, {}, Trainer())
@@ -109,11 +110,14 @@ def test_resolved_hyperparameters_repeat_the_fit(has_validation):
 
 def test_shared_hyperparameters_reach_the_members_that_have_them():
     own_values = {"ease": {"l2_weight": 7.0}}
-    model = fit_ensemble(members=list(MEMBERS), num_layers=1, member_hyperparameters=own_values)
+    model = fit_ensemble(
+        members=list(MEMBERS), num_layers=1, learning_rate=0.002, member_hyperparameters=own_values
+    )
     values = model.member_hyperparameters
     assert list(values) == list(MEMBERS)
     assert values["lightpath"]["num_layers"] == values["lightkg_dot"]["num_layers"] == 1
     assert values["lightkg_dot"]["embedding_dim"] == 16
+    assert values["lightkg"]["learning_rate"] == 0.002 != values["lightpath"]["learning_rate"]
     assert values["ease"]["l2_weight"] == 7
     assert all(member["max_epochs"] <= 2 for member in values.values())
 
@@ -122,6 +126,22 @@ def test_a_member_that_exceeds_the_memory_is_omitted(monkeypatch):
     monkeypatch.setattr(ensemble_members, "get_available_memory_bytes", lambda device: 2**30)
     monkeypatch.setattr(EASE, "estimate_memory_bytes", lambda sizes, **values: 2**31)
     assert "2.0 GiB" in fit_ensemble().omitted_members["ease"]
+
+
+def test_a_graph_that_fits_no_member_is_refused(monkeypatch):
+    monkeypatch.setattr(ensemble_members, "get_available_memory_bytes", lambda device: 0)
+    with pytest.raises(InsufficientMemoryError, match="lightkg: it needs an estimated"):
+        fit_ensemble()
+
+
+def test_an_interrupt_within_a_first_epoch_keeps_the_earlier_members(monkeypatch):
+    def interrupt_fit(*arguments):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(EASE, "prepare_state", interrupt_fit)
+    assert fit_ensemble(Trainer(keep_best_on_interrupt=True)).members == ["itemknn"]
+    with pytest.raises(KeyboardInterrupt):
+        fit_ensemble()
 
 
 def test_an_interrupt_keeps_the_fitted_members():
