@@ -16,6 +16,9 @@ class LightGCN(LinearPropagationModel):
 
     supported_protocols = frozenset({EvaluationProtocol.TRANSDUCTIVE, EvaluationProtocol.NEW_USERS})
     node_types = ("user", "item")
+    # Without relation scalars to amplify them, the embeddings are shorter than LightKG's.
+    default_hyperparameters = {"norm_offset": 0.5}
+    search_space = {**LinearPropagationModel.search_space, "norm_offset": [0.25, 0.5, 1.0]}
 
     def __init__(self, sizes: GraphSizes, **hyperparameters: Any) -> None:
         super().__init__(sizes, **hyperparameters)
