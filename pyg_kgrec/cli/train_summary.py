@@ -17,6 +17,11 @@ def format_result(result: Mapping[str, Any]) -> str:
         f"recipe {result['recipe']}, protocol {result['protocol']}, "
         f"train ratio {result['train_ratio']:g}, seed {result['seed']}, device {result['device']}",
     ]
+    hyperparameters = result["hyperparameters"]
+    if "omitted_members" in hyperparameters:
+        lines.append(f"Members: {', '.join(hyperparameters['members'])}.")
+        omitted_members = hyperparameters["omitted_members"].items()
+        lines += [f"Omitted {name}: {reason}." for name, reason in omitted_members]
     if result["min_rating"] is not None:
         lines.append(f"Only rows rated at least {result['min_rating']:g} are interactions.")
     if "new_user_method" in result:

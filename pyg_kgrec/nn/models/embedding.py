@@ -66,6 +66,7 @@ class EmbeddingModel(RecommendationModel[EmbeddingEncoding]):
     objective = Hyperparameter("masked_softmax", choices=("masked_softmax", "bpr"))
     similarity = Hyperparameter("dot", choices=("dot", "cosine"))
     norm_offset = Hyperparameter(0.0, minimum=0)
+    dense_history_length = Hyperparameter(0.0, minimum=0)
     temperature = Hyperparameter(0.2, above=0)
     popularity_weight = Hyperparameter(0.75)
     popularity_learning_rate = Hyperparameter(0.1, minimum=0)
@@ -117,14 +118,20 @@ class EmbeddingModel(RecommendationModel[EmbeddingEncoding]):
         parameters = list(self.parameters())
         return [{"params": parameters, "lr": self.learning_rate, "weight_decay": weight_decay}]
 
+    @property
+    def scaled_norm_offset(self) -> float:
+        """`norm_offset`, raised where histories are short, so that the prior keeps more weight."""
+        mean_length = max(self.sizes.num_interactions, 1) / self.sizes.num_users
+        return self.norm_offset * math.sqrt(max(self.dense_history_length / mean_length, 1))
+
     def _scale_users(self, user: Tensor) -> Tensor:
         if self.similarity == "dot":
             return user
-        return normalize_rows(user, 1 / self.temperature, self.norm_offset)
+        return normalize_rows(user, 1 / self.temperature, self.scaled_norm_offset)
 
     def _compute_factors(self, graph: CollaborativeGraph) -> tuple[Tensor, Tensor, Tensor]:
         user, item = self.compute_embeddings(graph)
-        item = normalize_rows(item, 1, self.norm_offset) if self.similarity == "cosine" else item
+        item = normalize_rows(item, 1, self.scaled_norm_offset) if self.similarity == "cosine" else item
         weight: Tensor | float = self.popularity_weight
         if self.popularity_learning_rate > 0:
             # Adam's step is independent of the gradient's scale, so this factor sets the rate.

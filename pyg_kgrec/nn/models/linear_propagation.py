@@ -21,15 +21,9 @@ class LinearPropagationModel(NodeTableModel):
 
     new_user_method = "propagated from the history"
     default_hyperparameters = {
-        "similarity": "cosine",
         "norm_offset": 3.0,
         "temperature": 0.14,
-        "popularity_weight": 0.85,
         "learning_rate": 0.035,
-        "initial_std": 0.02,
-        "dropout": 0.3,
-        "user_weight_exponent": 0.5,
-        "early_stopping_epochs": 6,
     }
     search_space = {
         "num_layers": [2, 3, 4],

@@ -18,6 +18,7 @@ class NodeTableModel(EmbeddingModel):
     default_hyperparameters = {
         "similarity": "cosine",
         "norm_offset": 1.0,
+        "dense_history_length": 10.0,
         "temperature": 0.15,
         "popularity_weight": 0.85,
         "learning_rate": 0.06,

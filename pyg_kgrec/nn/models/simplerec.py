@@ -241,7 +241,7 @@ class SimpleRec(FeatureModel):
 
         user = self._scale_users(embed_nodes(users, "user"))
         item = embed_nodes(items.flatten() + offset, "item")
-        item = normalize_rows(item, 1, self.norm_offset) if self.similarity == "cosine" else item
+        item = normalize_rows(item, 1, self.scaled_norm_offset) if self.similarity == "cosine" else item
         item_bias = self.popularity_weight * view.item_popularity[items.flatten()].log1p()
         index = torch.arange(items.numel(), device=nodes.device).view_as(items)
         triples = (torch.arange(users.numel(), device=nodes.device), index[:, 0], index[:, 1:])
