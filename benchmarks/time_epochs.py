@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 
 import torch
+from torch_geometric.data import HeteroData
 from torch_geometric.nn import LightGCN
 from torch_geometric.nn.conv.gcn_conv import gcn_norm
 from torch_geometric.utils import to_torch_csr_tensor
@@ -20,6 +21,7 @@ from pyg_kgrec.nn import CollaborativeGraph
 from pyg_kgrec.registry import resolve_model_class
 from pyg_kgrec.training.devices import resolve_device
 from pyg_kgrec.training.experiment import PreparedSplit
+from pyg_kgrec.training.loop import TrainingHistory
 from pyg_kgrec.training.presets import resolve_hyperparameters
 from pyg_kgrec.training.trainer import Trainer
 
@@ -78,6 +80,35 @@ def print_kernel_bandwidth(graph: CollaborativeGraph) -> None:
     )
 
 
+def time_paper_epochs(
+    name: str, dataset_name: str, graph: CollaborativeGraph, num_epochs: int
+) -> list[tuple[float, float]]:
+    """Return (our epoch, baseline epoch) seconds. They alternate, so both see the same load."""
+    timings = []
+
+    def record_timing(history: TrainingHistory) -> None:
+        timings.append((history.epoch_seconds[-1], measure_baseline_epoch(graph)))
+
+    model_class = resolve_model_class(name)
+    values = resolve_hyperparameters(model_class, "paper", dataset_name, {"max_epochs": num_epochs})
+    Trainer(epoch_callback=record_timing).fit_model(model_class, values, graph, None)
+    return timings
+
+
+def time_default_fit(name: str, data: HeteroData, device: torch.device, seed: int) -> float:
+    start_time = time.perf_counter()
+    prepared = PreparedSplit(split_interactions(data), device)
+    Trainer(seed).fit_model(resolve_model_class(name), {}, prepared.graph, prepared.validation)
+    return time.perf_counter() - start_time
+
+
+def print_ratio(label: str, timings: list[tuple[float, float]]) -> None:
+    seconds, baseline = (statistics.median(column) for column in zip(*timings, strict=True))
+    print(
+        f"  {label}: {seconds:.3f} s = {seconds / baseline:.3f} baseline epochs of {baseline:.3f} s"
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("datasets", nargs="+")
@@ -95,25 +126,15 @@ def main() -> None:
         print(f"{data.dataset_name} on {device}, {torch.get_num_threads()} threads")
         print_kernel_bandwidth(graph)
 
-        def print_ratio(label: str, seconds: float, graph: CollaborativeGraph = graph) -> None:
-            baseline = measure_baseline_epoch(graph)
-            ratio = seconds / baseline
-            print(f"  {label}: {seconds:.3f} s = {ratio:.3f} baseline epochs of {baseline:.3f} s")
-
         for name in filter(None, arguments.models.split(",")):
-            model_class = resolve_model_class(name)
-            overrides = {"max_epochs": arguments.num_epochs}
-            values = resolve_hyperparameters(model_class, "paper", data.dataset_name, overrides)
-            history = Trainer().fit_model(model_class, values, graph, None).history
-            print_ratio(f"{name}, paper epoch", statistics.median(history.epoch_seconds))
+            timings = time_paper_epochs(name, data.dataset_name, graph, arguments.num_epochs)
+            print_ratio(f"{name}, paper epoch", timings)
         for name in filter(None, arguments.fit_models.split(",")):
-            start_time = time.perf_counter()
-            for seed in range(3):
-                prepared = PreparedSplit(split_interactions(data), device)
-                Trainer(seed).fit_model(
-                    resolve_model_class(name), {}, prepared.graph, prepared.validation
-                )
-            print_ratio(f"{name}, default fit, mean of 3", (time.perf_counter() - start_time) / 3)
+            timings = [
+                (time_default_fit(name, data, device, seed), measure_baseline_epoch(graph))
+                for seed in range(3)
+            ]
+            print_ratio(f"{name}, whole default fit", timings)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,13 @@ from torch_geometric.data import HeteroData
 from pyg_kgrec.data.flatten import FlatGraph, GraphSizes, flatten_graph
 from pyg_kgrec.data.schema import contains_sorted, decode_pairs, encode_pairs, sort_distinct_keys
 from pyg_kgrec.nn.graph import RelationalGraph
-from pyg_kgrec.nn.sparse import SparseMatrix, SparsePattern, cached_tensors, compute_pointer
+from pyg_kgrec.nn.sparse import (
+    SparseMatrix,
+    SparsePattern,
+    cached_tensors,
+    compute_pointer,
+    select_csr_rows,
+)
 
 
 @dataclass(frozen=True)
@@ -56,10 +62,7 @@ class UserQueries:
         return type(self)(self.user_index[start:stop], pointer - first, items)
 
     def select_queries(self, index: Tensor) -> Self:
-        length = self.history_length[index]
-        pointer = torch.nn.functional.pad(length.cumsum(0), (1, 0))
-        entries = (self.history_pointer[index] - pointer[:-1]).repeat_interleave(length)
-        entries += torch.arange(entries.numel(), device=entries.device)
+        pointer, entries = select_csr_rows(self.history_pointer, index)
         return type(self)(self.user_index[index], pointer, self.history_item_index[entries])
 
 

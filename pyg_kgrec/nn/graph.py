@@ -9,10 +9,17 @@ from torch import Tensor
 
 from pyg_kgrec.data.schema import decode_pairs, encode_pairs, sort_distinct_keys
 from pyg_kgrec.errors import InputError
-from pyg_kgrec.nn.sparse import SparseMatrix, SparsePattern, cached_tensors, compute_sort_order
+from pyg_kgrec.nn.sparse import (
+    SparseMatrix,
+    SparsePattern,
+    cached_tensors,
+    compute_sort_order,
+    select_csr_rows,
+)
 
 # Summing per (target, relation) pair first is faster than SDDMM from this many edges per pair.
 MIN_EDGES_PER_PAIR = 4
+INTERLEAVE_STRIDE = 64
 
 
 @dataclass(frozen=True)
@@ -34,6 +41,13 @@ class RelationPairs:
 
     def __len__(self) -> int:
         return self.node.numel()
+
+    def interleave_pairs(self) -> Self:
+        """Reorder the pairs so that equal ranges of them have about equally many edges."""
+        index = torch.arange(len(self), device=self.node.device)
+        order = compute_sort_order(index % INTERLEAVE_STRIDE, INTERLEAVE_STRIDE)
+        position = torch.empty_like(index).scatter_(0, order, index)
+        return type(self)(self.node[order], self.relation[order], position[self.edge_pair])
 
 
 class EdgeStructure:
@@ -59,15 +73,20 @@ class EdgeStructure:
         return RelationPairs.from_edges(self.source, self.edge_type, self.shape)
 
     @cached_tensors
+    def summed_pairs(self) -> RelationPairs:
+        """`target_pairs` in the order of the two patterns below, which balances CPU threads."""
+        return RelationPairs.from_edges(self.target, self.edge_type, self.shape).interleave_pairs()
+
+    @cached_tensors
     def source_to_pair_pattern(self) -> SparsePattern:
         """[num_target_pairs, num_nodes], one entry per edge."""
-        pairs = self.target_pairs
+        pairs = self.summed_pairs
         return SparsePattern(pairs.edge_pair, self.source, (len(pairs), self.num_nodes))
 
     @cached_tensors
     def pair_to_target_pattern(self) -> SparsePattern:
         """[num_nodes, num_target_pairs], one entry per pair."""
-        pairs = self.target_pairs
+        pairs = self.summed_pairs
         pair_index = torch.arange(len(pairs), device=self.source.device)
         return SparsePattern(pairs.node, pair_index, (self.num_nodes, len(pairs)))
 
@@ -177,7 +196,7 @@ class RelationalGraph:
         Calls of one map share their per-edge work. `edge_weight` defaults to `normalization`.
         """
         structure = self.structure
-        pairs = structure.target_pairs
+        pairs = structure.summed_pairs
         if len(pairs) * MIN_EDGES_PER_PAIR > self.num_edges:
             values = self.normalization if edge_weight is None else edge_weight
             values = values * relation_weight.index_select(0, self.edge_type)
@@ -190,6 +209,21 @@ class RelationalGraph:
         pair_weight = relation_weight.index_select(0, pairs.relation)
         pair_sum = SparseMatrix(structure.pair_to_target_pattern, pair_weight)
         return lambda x: pair_sum @ (pair_adjacency @ x)
+
+    def count_incoming_edges(self, targets: Tensor) -> int:
+        """Return the number of edges that `propagate_to_targets` reads."""
+        pointer = self.structure.pattern.get_layout().pointer
+        return int((pointer[targets + 1] - pointer[targets]).sum())
+
+    def propagate_to_targets(self, x: Tensor, relation_weight: Tensor, targets: Tensor) -> Tensor:
+        """Return `create_propagation(relation_weight)(x)[targets]`, from their edges alone."""
+        layout = self.structure.pattern.get_layout()
+        pointer, entries = select_csr_rows(layout.pointer, targets)
+        edges = layout.order.index_select(0, entries)
+        values = relation_weight.index_select(0, self.edge_type.index_select(0, edges))
+        values = values * self.normalization.index_select(0, edges)
+        row, column = torch.repeat_interleave(pointer.diff()), layout.index.index_select(0, entries)
+        return SparseMatrix(SparsePattern(row, column, (len(targets), self.num_nodes)), values) @ x
 
 
 def invert_sqrt(degree: Tensor) -> Tensor:

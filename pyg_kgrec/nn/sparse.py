@@ -57,6 +57,15 @@ def compute_pointer(rows: Tensor, num_rows: int) -> Tensor:
     return F.pad(torch.bincount(rows, minlength=num_rows).cumsum(0), (1, 0))
 
 
+def select_csr_rows(pointer: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the CSR pointer of the selected `rows`, and the positions of their entries."""
+    start = pointer[rows].long()
+    length = pointer[rows + 1] - start
+    selected_pointer = F.pad(length.cumsum(0), (1, 0))
+    entries = (start - selected_pointer[:-1]).repeat_interleave(length)
+    return selected_pointer, entries.add_(torch.arange(entries.numel(), device=entries.device))
+
+
 def sum_rows(pointer: Tensor, index: Tensor, values: Tensor | None, x: Tensor) -> Tensor:
     """Return `A @ x` for the CSR matrix `A = (pointer, index, values)`. `None` means ones."""
     return F.embedding_bag(

@@ -9,8 +9,9 @@ from torch import Tensor
 from pyg_kgrec.errors import InputError
 from pyg_kgrec.nn.collaborative import CollaborativeGraph, UserQueries
 from pyg_kgrec.nn.models.base import RecommendationModel
-from pyg_kgrec.nn.models.embedding import EmbeddingModel, normalize_rows
+from pyg_kgrec.nn.models.embedding import EmbeddingModel
 from pyg_kgrec.nn.paths import ExplainableModel, PathFinder
+from pyg_kgrec.nn.row_normalization import normalize_rows
 from pyg_kgrec.registry import get_model_name
 from pyg_kgrec.settings import EvaluationProtocol
 from pyg_kgrec.training.ranking import iterate_query_chunks

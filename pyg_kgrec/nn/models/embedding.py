@@ -15,8 +15,9 @@ from pyg_kgrec.errors import InputError
 from pyg_kgrec.nn.collaborative import CollaborativeGraph, UserQueries
 from pyg_kgrec.nn.hyperparameters import Hyperparameter
 from pyg_kgrec.nn.models.base import Batch, GraphEncoding, RecommendationModel, Shard, TrainingPhase
-from pyg_kgrec.nn.objectives.bpr import BprSampler, compute_bpr_loss
+from pyg_kgrec.nn.objectives.bpr import BprSampler
 from pyg_kgrec.nn.objectives.masked_softmax import MaskedSoftmax, resolve_num_negatives
+from pyg_kgrec.nn.row_normalization import normalize_rows
 
 DEFAULT_BPR_BATCH_SIZE = 2048
 
@@ -91,6 +92,13 @@ class EmbeddingModel(RecommendationModel[EmbeddingEncoding]):
     def compute_embeddings(self, graph: CollaborativeGraph) -> tuple[Tensor, Tensor]:
         """Return the user and the item embeddings. In training, `graph` may be a masked view."""
 
+    def compute_batch_embeddings(
+        self, graph: CollaborativeGraph, user_index: Tensor, item_index: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Return these rows of `compute_embeddings`."""
+        user, item = self.compute_embeddings(graph)
+        return user.index_select(0, user_index), item.index_select(0, item_index)
+
     def compute_history_state(self, graph: CollaborativeGraph) -> Any:
         """Return what `embed_histories` needs from the frozen graph."""
         raise InputError(f"{type(self).__name__} cannot serve a user that it was not trained on.")
@@ -129,16 +137,34 @@ class EmbeddingModel(RecommendationModel[EmbeddingEncoding]):
             return user
         return normalize_rows(user, 1 / self.temperature, self.scaled_norm_offset)
 
-    def _compute_factors(self, graph: CollaborativeGraph) -> tuple[Tensor, Tensor, Tensor]:
-        user, item = self.compute_embeddings(graph)
-        item = normalize_rows(item, 1, self.scaled_norm_offset) if self.similarity == "cosine" else item
+    def _scale_items(self, item: Tensor) -> Tensor:
+        return (
+            item if self.similarity == "dot" else normalize_rows(item, 1, self.scaled_norm_offset)
+        )
+
+    def _compute_item_bias(self, graph: CollaborativeGraph) -> Tensor:
         weight: Tensor | float = self.popularity_weight
         if self.popularity_learning_rate > 0:
             # Adam's step is independent of the gradient's scale, so this factor sets the rate.
             gain = self.popularity_learning_rate / self.learning_rate
             weight = weight + gain * self.popularity_offset
-        item_bias = (weight * graph.item_popularity.log1p()).to(item.dtype)
-        return self._scale_users(user), item, item_bias
+        return weight * graph.item_popularity.log1p()
+
+    def _compute_factors(self, graph: CollaborativeGraph) -> tuple[Tensor, Tensor, Tensor]:
+        user, item = self.compute_embeddings(graph)
+        item_bias = self._compute_item_bias(graph).to(item.dtype)
+        return self._scale_users(user), self._scale_items(item), item_bias
+
+    def _compute_bpr_loss(
+        self, graph: CollaborativeGraph, user: Tensor, item: Tensor, item_index: Tensor
+    ) -> Tensor:
+        """Return the summed loss of a batch's embeddings. Column 0 of `item_index` is positive."""
+        item = self._scale_items(item).unflatten(0, item_index.shape)
+        scores = (item * self._scale_users(user).unsqueeze(1)).sum(2)
+        if self.popularity_weight or self.popularity_learning_rate:
+            item_bias = self._compute_item_bias(graph).index_select(0, item_index.flatten())
+            scores = scores + item_bias.view_as(scores)
+        return F.softplus(scores[:, 1:] - scores[:, :1]).sum()
 
     def _add_auxiliary_loss(
         self, loss: Tensor, graph: CollaborativeGraph, batch: Batch, shard: Shard
@@ -152,8 +178,10 @@ class EmbeddingModel(RecommendationModel[EmbeddingEncoding]):
         if self.objective == "bpr":
 
             def compute_pairwise_loss(batch: Batch, shard: Shard) -> Tensor:
-                rows = tuple(shard.select_part(tensor) for tensor in batch)
-                loss = compute_bpr_loss(*self._compute_factors(graph), rows) / batch[2].numel()
+                users, positives, negatives = (shard.select_part(tensor) for tensor in batch)
+                items = torch.cat([positives.unsqueeze(1), negatives], dim=1)
+                user, item = self.compute_batch_embeddings(graph, users, items.flatten())
+                loss = self._compute_bpr_loss(graph, user, item, items) / batch[2].numel()
                 return self._add_auxiliary_loss(loss, graph, batch, shard)
 
             sampler = BprSampler(graph, self.batch_size or DEFAULT_BPR_BATCH_SIZE, num_negatives)
@@ -254,29 +282,3 @@ class EmbeddingModel(RecommendationModel[EmbeddingEncoding]):
             return BPRLoss(0)(pos_edge_rank, neg_edge_rank)
         rows = tables[0] if node_id is None else tables[0][node_id]
         return BPRLoss(lambda_reg)(pos_edge_rank, neg_edge_rank, rows)
-
-
-def normalize_rows(x: Tensor, length: float = 1.0, offset: float = 0.0) -> Tensor:
-    """Return `length * row / sqrt(|row|^2 + offset^2)`. A zero row stays zero."""
-    return _NormalizeRows.apply(x, length, offset)
-
-
-class _NormalizeRows(torch.autograd.Function):
-    """Autograd's own backward pass makes three times as many passes over `x`."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, length: float, offset: float) -> Tensor:
-        square = torch.linalg.vector_norm(x, dim=1, keepdim=True).square_().add_(offset**2)
-        scale = square.rsqrt().mul_(length).masked_fill_(square < 1e-24, 0)
-        out = x * scale
-        ctx.save_for_backward(out, scale)
-        ctx.length = length
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        out, scale = ctx.saved_tensors
-        buffer = grad * out
-        projection = buffer.sum(1, keepdim=True)
-        torch.addcmul(grad, out, projection, value=-1 / ctx.length**2, out=buffer)
-        return buffer.mul_(scale), None, None

@@ -19,9 +19,9 @@ from pyg_kgrec.nn.dropout import TableDropout
 from pyg_kgrec.nn.graph import EdgeStructure, RelationalGraph
 from pyg_kgrec.nn.hyperparameters import Hyperparameter
 from pyg_kgrec.nn.models.base import Batch, Shard, TrainingPhase
-from pyg_kgrec.nn.models.embedding import normalize_rows
 from pyg_kgrec.nn.models.node_table import NodeTableModel
 from pyg_kgrec.nn.models.triples import sample_triple_blocks
+from pyg_kgrec.nn.row_normalization import normalize_rows
 from pyg_kgrec.nn.sparse import SparseMatrix, SparsePattern
 from pyg_kgrec.settings import EvaluationProtocol
 

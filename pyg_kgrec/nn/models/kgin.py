@@ -13,9 +13,9 @@ from pyg_kgrec.nn.conv.cache import cache_per_graph
 from pyg_kgrec.nn.conv.normalization import normalize_by_group
 from pyg_kgrec.nn.hyperparameters import Hyperparameter
 from pyg_kgrec.nn.models.base import Batch
-from pyg_kgrec.nn.models.embedding import normalize_rows
 from pyg_kgrec.nn.models.independence import INDEPENDENCE_LOSSES, compute_independence_loss
 from pyg_kgrec.nn.models.node_table import NodeTableModel
+from pyg_kgrec.nn.row_normalization import normalize_rows
 from pyg_kgrec.nn.sparse import SparseMatrix
 from pyg_kgrec.settings import EvaluationProtocol
 

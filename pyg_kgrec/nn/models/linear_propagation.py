@@ -15,6 +15,8 @@ from pyg_kgrec.nn.models.node_table import NodeTableModel
 from pyg_kgrec.nn.paths import PathFinder
 from pyg_kgrec.nn.sparse import sum_rows
 
+MAX_BATCH_EDGE_SHARE = 0.25
+
 
 class LinearPropagationModel(NodeTableModel):
     """Embeds a node as the mean of layers 0 to `num_layers` of a linear propagation."""
@@ -71,16 +73,40 @@ class LinearPropagationModel(NodeTableModel):
             layers.append(propagate(layers[-1]))
         return layers
 
-    def compute_embeddings(self, graph: CollaborativeGraph) -> tuple[Tensor, Tensor]:
-        total = x = self._compute_first_layer()
-        if self.num_layers > 0:
-            # Horner's scheme sums the layers without a buffer or a backward pass per addition.
+    def _sum_layers(self, graph: CollaborativeGraph, x: Tensor, num_layers: int) -> Tensor:
+        """Sum layers 0 to `num_layers` by Horner's scheme, which needs no buffer per addition."""
+        total = x
+        if num_layers > 0:
             propagate = self.create_propagation(self.select_graph(graph).relational_graph)
-            for _ in range(self.num_layers):
+            for _ in range(num_layers):
                 total = propagate(total).add_(x)
+        return total
+
+    def compute_embeddings(self, graph: CollaborativeGraph) -> tuple[Tensor, Tensor]:
+        total = self._sum_layers(graph, self._compute_first_layer(), self.num_layers)
         num_users, num_items = self.sizes.num_users, self.sizes.num_items
-        user, item, _ = total.split([num_users, num_items, x.size(0) - num_users - num_items])
+        user, item, _ = total.split([num_users, num_items, len(total) - num_users - num_items])
         return user / (self.num_layers + 1), item / (self.num_layers + 1)
+
+    def compute_batch_embeddings(
+        self, graph: CollaborativeGraph, user_index: Tensor, item_index: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """On a CPU, run the last layer on the batch's edges alone, if they are few."""
+        edges = self.select_graph(graph).relational_graph
+        nodes = torch.cat([user_index, item_index + self.sizes.num_users])
+        x = self._compute_first_layer()
+        if (
+            not nodes.is_cpu
+            or self.num_layers == 0
+            or edges.count_incoming_edges(nodes) > MAX_BATCH_EDGE_SHARE * edges.num_edges
+        ):
+            rows = self._sum_layers(graph, x, self.num_layers).index_select(0, nodes)
+        else:
+            total = self._sum_layers(graph, x, self.num_layers - 1)
+            rows = edges.propagate_to_targets(total, self.get_relation_weights(), nodes)
+            rows = rows + torch.nn.functional.embedding(nodes, x, sparse=True)
+        user, item = (rows / (self.num_layers + 1)).split([len(user_index), len(item_index)])
+        return user, item
 
     def compute_history_state(self, graph: CollaborativeGraph) -> Tensor:
         """Return each item's message to a new user, summed over the layers."""

@@ -13,9 +13,9 @@ from pyg_kgrec.nn.collaborative import CollaborativeGraph, UserQueries
 from pyg_kgrec.nn.features.autoencoder import resize_linear
 from pyg_kgrec.nn.hyperparameters import Hyperparameter
 from pyg_kgrec.nn.models.base import Batch, Shard, TrainingPhase
-from pyg_kgrec.nn.models.embedding import normalize_rows
 from pyg_kgrec.nn.models.feature_model import FeatureModel
 from pyg_kgrec.nn.random_walks import sample_importance_matrix
+from pyg_kgrec.nn.row_normalization import normalize_rows
 from pyg_kgrec.nn.sparse import SparseMatrix, sum_rows
 
 

@@ -17,10 +17,8 @@ from pyg_kgrec.nn.features.autoencoder import Autoencoder
 from pyg_kgrec.nn.graph import RelationalGraph
 from pyg_kgrec.nn.hyperparameters import Hyperparameter
 from pyg_kgrec.nn.models.base import Batch, Shard, TrainingPhase
-from pyg_kgrec.nn.models.embedding import normalize_rows
 from pyg_kgrec.nn.models.feature_model import FeatureModel
 from pyg_kgrec.nn.neighborhoods import PropagationGraph, get_propagation_graph
-from pyg_kgrec.nn.objectives.bpr import compute_bpr_loss
 
 # From this size, the backward pass recomputes each layer, and holds one layer's gates at a time.
 MIN_CHECKPOINTED_NODES = 2**18
@@ -239,10 +237,5 @@ class SimpleRec(FeatureModel):
             selected = [layer.index_select(0, position[index]) for layer in layers]
             return self._combine_layers(selected, node_type)
 
-        user = self._scale_users(embed_nodes(users, "user"))
-        item = embed_nodes(items.flatten() + offset, "item")
-        item = normalize_rows(item, 1, self.scaled_norm_offset) if self.similarity == "cosine" else item
-        item_bias = self.popularity_weight * view.item_popularity[items.flatten()].log1p()
-        index = torch.arange(items.numel(), device=nodes.device).view_as(items)
-        triples = (torch.arange(users.numel(), device=nodes.device), index[:, 0], index[:, 1:])
-        return compute_bpr_loss(user, item, item_bias, triples) / triples[2].numel()
+        user, item = embed_nodes(users, "user"), embed_nodes(items.flatten() + offset, "item")
+        return self._compute_bpr_loss(view, user, item, items) / items[:, 1:].numel()

@@ -1,9 +1,8 @@
-"""Bayesian personalised ranking with uniform negatives."""
+"""Batches with uniform negatives, for Bayesian personalised ranking."""
 
 from collections.abc import Iterator
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from pyg_kgrec.nn.collaborative import CollaborativeGraph
@@ -55,14 +54,3 @@ class BprSampler:
         order = torch.randperm(users.numel(), generator=generator, device=users.device)
         columns = (tensor.index_select(0, order) for tensor in (users, items, negatives))
         yield from zip(*(c.split(self.interactions_per_batch) for c in columns), strict=True)
-
-
-def compute_bpr_loss(user: Tensor, item: Tensor, item_bias: Tensor | None, batch: Batch) -> Tensor:
-    """Return the sum of `-log sigmoid(positive score - negative score)` over a batch."""
-    user_index, positive_index, negative_index = batch
-    item_index = torch.cat([positive_index.unsqueeze(1), negative_index], dim=1)
-    item_rows = item.index_select(0, item_index.flatten()).unflatten(0, item_index.shape)
-    scores = (item_rows * user.index_select(0, user_index).unsqueeze(1)).sum(2)
-    if item_bias is not None:
-        scores = scores + item_bias[item_index]
-    return F.softplus(scores[:, 1:] - scores[:, :1]).sum()

@@ -11,6 +11,7 @@ from torch import Tensor
 from pyg_kgrec.data.schema import decode_pairs, encode_pairs, sort_distinct_keys
 from pyg_kgrec.nn.collaborative import CollaborativeGraph
 from pyg_kgrec.nn.graph import invert_sqrt
+from pyg_kgrec.nn.row_normalization import normalize_rows
 from pyg_kgrec.nn.sparse import SparseMatrix, SparsePattern
 
 MAX_TABLE_BYTES = 256 * 2**20
@@ -75,7 +76,10 @@ class ContrastiveLoss:
 
     def _compute_coefficients(self, left: Tensor, right: Tensor) -> Tensor:
         if self.table is not None:
-            return self.table.index_select(0, left).gather(1, right.expand(len(left), -1))
+            # On a CPU, `right` is ascending, so the columns before its first entry are not read.
+            start = int(right[0]) if right.is_cpu else 0
+            rows = self.table[:, start:].index_select(0, left)
+            return rows.gather(1, (right - start).expand(len(left), -1))
         if self.scipy_adjacency is None:
             return self._convert_counts(self._count_by_propagation(left, right), left, right)
         left_rows = self.scipy_adjacency[left.numpy() + self.nodes.start]
@@ -91,11 +95,14 @@ class ContrastiveLoss:
             left, right: User or item indices.
         """
         is_symmetric = left is right
-        (left, left_count), (right, right_count) = _count_repeats(left), _count_repeats(right)
-        nodes = torch.cat([left, right]) + self.nodes.start
+        left, left_count = _count_repeats(left)
+        right, right_count = (left, left_count) if is_symmetric else _count_repeats(right)
+        nodes = (left if is_symmetric else torch.cat([left, right])) + self.nodes.start
         # A sparse gradient is added to the table's without a dense buffer of its own.
-        rows = F.embedding(nodes, embedding, sparse=nodes.is_cpu)
-        left_rows, right_rows = F.normalize(rows).split([len(left), len(right)])
+        rows = normalize_rows(F.embedding(nodes, embedding, sparse=nodes.is_cpu))
+        left_rows, right_rows = (
+            (rows, rows) if is_symmetric else rows.split([len(left), len(right)])
+        )
         # The weights `count_a * count_b * w_ab` have rank 2.
         left_weight = torch.stack([left_count, -left_count * self.scale[left]], dim=1)
         right_weight = torch.stack([right_count, right_count * self.scale[right]], dim=1)

@@ -9,7 +9,6 @@ from pyg_kgrec.nn import CollaborativeGraph, SimpleRec
 from pyg_kgrec.nn.models import simplerec
 from pyg_kgrec.nn.models.base import Shard
 from pyg_kgrec.nn.neighborhoods import get_propagation_graph
-from pyg_kgrec.nn.objectives.bpr import compute_bpr_loss
 from pyg_kgrec.training.presets import resolve_hyperparameters
 from pyg_kgrec.training.trainer import Trainer
 from tests.nn.conv.helper import compute_simplerec_output, count_edges
@@ -94,8 +93,9 @@ def test_sampled_loss_with_all_neighbors_equals_full_graph_loss(graph, preset, v
     )
     phase, (batch, *_) = sample_batches(model, graph)
     users, items, mask = batch[:3]
-    factors = model._compute_factors(graph.mask_interactions(mask))
-    expected = compute_bpr_loss(*factors, (users, items[:, 0], items[:, 1:])) / len(users)
+    user, item, item_bias = model._compute_factors(graph.mask_interactions(mask))
+    scores = (user @ item.t() + item_bias)[users].gather(1, items)
+    expected = -(scores[:, 0] - scores[:, 1]).sigmoid().log().mean()
     torch.testing.assert_close(phase.compute_loss(batch, Shard()), expected)
 
 

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from pyg_kgrec.data import split_interactions
 from pyg_kgrec.nn import CollaborativeGraph, LightKG
 from pyg_kgrec.nn.dropout import TableDropout
+from pyg_kgrec.nn.models import linear_propagation
 from pyg_kgrec.nn.models.base import Shard
 from pyg_kgrec.nn.objectives import contrastive, masked_softmax
 from pyg_kgrec.nn.objectives.bpr import BprSampler
@@ -92,7 +93,11 @@ def test_bpr_batches_count_negatives_and_skip_users_with_every_item():
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("max_table_bytes", [0, 2**20])
-def test_paper_loss_equals_the_published_equations(device, max_table_bytes, monkeypatch):
+@pytest.mark.parametrize("max_edge_share", [0, 100])
+def test_paper_loss_equals_the_published_equations(
+    device, max_table_bytes, max_edge_share, monkeypatch
+):
+    monkeypatch.setattr(linear_propagation, "MAX_BATCH_EDGE_SHARE", max_edge_share)
     monkeypatch.setattr(contrastive, "MAX_TABLE_BYTES", max_table_bytes)
     monkeypatch.setattr(contrastive, "CPU_CHUNK_ROWS", 4)
     graph = create_random_graph(device)
