@@ -101,7 +101,7 @@ class CsrLayout:
     def multiply(self, values: Tensor, x: Tensor) -> Tensor:
         x, values = x.detach().contiguous(), values.detach()
         if x.is_cuda and self._fits_csr_tensor:
-            out = x.new_empty(self.shape[0], x.size(1))
+            out = x.new_zeros(self.shape[0], x.size(1))
             return torch.addmm(out, self._create_csr_tensor(values), x, beta=0, out=out)
         if not x.is_cpu or not self._segments:
             return sum_rows(self.pointer, self.index, values, x)
