@@ -131,7 +131,7 @@ def test_paper_loss_equals_the_published_equations(
 
     actual = phase.compute_loss(batch, Shard())
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5)
-    gradients = (torch.autograd.grad(loss, list(model.parameters())) for loss in (actual, expected))
+    gradients = (torch.autograd.grad(loss, (x, model.conv.weight)) for loss in (actual, expected))
     torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-5)
 
 
