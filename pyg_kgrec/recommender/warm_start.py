@@ -30,7 +30,7 @@ from pyg_kgrec.training.evaluation import EvaluationSet
 from pyg_kgrec.training.trainer import FitResult, Trainer
 
 # A warm start begins near its optimum, so it needs a shorter wait than a cold one.
-EARLY_STOPPING_EPOCHS = 3
+EARLY_STOPPING_EPOCHS = 1
 
 
 def check_warm_start(

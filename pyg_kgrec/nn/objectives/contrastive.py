@@ -52,6 +52,7 @@ class ContrastiveLoss:
             self.table = self._convert_counts(
                 self._count_by_propagation(index, index), index, index
             )
+            del self.adjacency
         elif row.is_cpu:
             values = np.ones(len(row), dtype=np.float32)
             self.scipy_adjacency = scipy.sparse.csr_array((values, (row, column)), shape=shape)
