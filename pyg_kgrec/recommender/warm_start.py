@@ -1,7 +1,6 @@
 """Initialise a model from an earlier one, and keep that model's rows out of the evaluation."""
 
 import copy
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
@@ -26,8 +25,7 @@ from pyg_kgrec.recommender.queries import warn_caller
 from pyg_kgrec.recommender.recommender import Recommender
 from pyg_kgrec.registry import ModelClass, get_model_name
 from pyg_kgrec.settings import FULL_TRAIN_RATIO, EvaluationProtocol
-from pyg_kgrec.training.evaluation import EvaluationSet
-from pyg_kgrec.training.trainer import FitResult, Trainer
+from pyg_kgrec.training.trainer import Trainer
 
 # A warm start begins near its optimum, so it needs a shorter wait than a cold one.
 EARLY_STOPPING_EPOCHS = 1
@@ -195,19 +193,5 @@ class WarmStartTrainer(Trainer):
         values = {item.name: getattr(trainer, item.name) for item in fields(trainer) if item.init}
         return cls(**values, warm_start=warm_start)
 
-    def fit_model(
-        self,
-        model_class: ModelClass,
-        hyperparameters: Mapping[str, Any],
-        graph: CollaborativeGraph,
-        validation: EvaluationSet | None,
-        initialize_model: Callable[[RecommendationModel], None] | None = None,
-    ) -> FitResult:
-        def initialize_weights(model: RecommendationModel) -> None:
-            self.warm_start.initialize_model(model, graph)
-            if initialize_model is not None:
-                initialize_model(model)
-
-        return super().fit_model(
-            model_class, hyperparameters, graph, validation, initialize_weights
-        )
+    def initialize_model(self, model: RecommendationModel, graph: CollaborativeGraph) -> None:
+        self.warm_start.initialize_model(model, graph)

@@ -2,7 +2,7 @@
 
 import copy
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -14,7 +14,6 @@ from pyg_kgrec import __version__
 from pyg_kgrec.data.schema import INTERACTION_EDGE_TYPE, EvaluationPart
 from pyg_kgrec.errors import InputError
 from pyg_kgrec.nn.collaborative import CollaborativeGraph
-from pyg_kgrec.nn.models.base import RecommendationModel
 from pyg_kgrec.registry import BUILT_IN_MODELS, ModelClass, get_model_name, resolve_model_class
 from pyg_kgrec.settings import parse_protocol
 from pyg_kgrec.training.evaluation import (
@@ -117,7 +116,6 @@ def run_experiment(
     trainer: Trainer,
     cutoffs: Sequence[int] = (10,),
     parts: Sequence[EvaluationPart] = ("validation", "test"),
-    initialize_model: Callable[[RecommendationModel], None] | None = None,
 ) -> Experiment:
     """Fit a model with early stopping on validation, then evaluate it on `parts`.
 
@@ -126,9 +124,7 @@ def run_experiment(
     for cutoff in cutoffs:
         validate_top_k(cutoff)
     prepared = prepared.select_for_model(model_class)
-    fit = trainer.fit_model(
-        model_class, hyperparameters, prepared.graph, prepared.validation, initialize_model
-    )
+    fit = trainer.fit_model(model_class, hyperparameters, prepared.graph, prepared.validation)
     score_items = create_score_function(fit.model, prepared.graph)
     evaluations: dict[str, Evaluation] = {
         part: evaluate_scores(score_items, getattr(prepared, part), cutoffs, trainer.shard)

@@ -70,7 +70,6 @@ class Trainer:
         hyperparameters: Mapping[str, Any],
         graph: CollaborativeGraph,
         validation: EvaluationSet | None,
-        initialize_model: Callable[[RecommendationModel], None] | None = None,
     ) -> FitResult:
         """Fit a new model on `graph`.
 
@@ -79,7 +78,6 @@ class Trainer:
             hyperparameters: Values that replace its defaults.
             graph: The training graph. Its device is the fit's.
             validation: Selects the epoch. `None` trains for exactly `max_epochs`.
-            initialize_model: Modifies the model after `prepare_state`, for a warm start.
         """
         start_time = time.perf_counter()
         validate_seed(self.seed)
@@ -90,8 +88,7 @@ class Trainer:
             model = create_model(model_class, graph, hyperparameters)
             generator = torch.Generator(graph.device).manual_seed(self.seed + 1)
             model.prepare_state(graph, generator)
-            if initialize_model is not None:
-                initialize_model(model)
+            self.initialize_model(model, graph)
             model.fit_members(graph, self, validation)
             loop = TrainingLoop(model, graph, validation or None, generator, self.shard)
             if loop.optimizers:
@@ -100,6 +97,9 @@ class Trainer:
                 with retain_freed_memory():
                     self._run_loop(loop)
         return FitResult(model.eval(), loop.history, time.perf_counter() - start_time)
+
+    def initialize_model(self, model: RecommendationModel, graph: CollaborativeGraph) -> None:
+        """Modify a new model after `prepare_state`. A warm start overrides this."""
 
     @contextmanager
     def _fork_global_generators(self, device: torch.device) -> Iterator[None]:
